@@ -1,0 +1,115 @@
+"""bitsandbytes' 8-bit, 32-bit and paged optimizers."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from fsdp_lowbit_state import algorithms, native
+from fsdp_lowbit_state.adapters.base import Adapter, Slot
+from fsdp_lowbit_state.errors import UnsupportedOptimizerError
+from fsdp_lowbit_state.moments import Moment
+from fsdp_lowbit_state.param_groups import ADEMAMIX_SETTINGS
+
+_ALGORITHMS = {
+    "adagrad": algorithms.ADAGRAD,
+    "adam": algorithms.ADAM,
+    "ademamix": algorithms.ADEMAMIX,
+    "lamb": algorithms.LAMB,
+    "lars": algorithms.LARS,
+    "lion": algorithms.LION,
+    "momentum": algorithms.SGD,
+    "rmsprop": algorithms.RMSPROP,
+}
+
+
+class _StepOnShards:
+    """Lets DTensor parameters train, by showing the kernels each shard as a plain tensor.
+
+    The state stays under the DTensor's key, and holds plain tensors in the shape of the shard.
+    """
+
+    state: dict[Tensor, dict[str, Any]]
+
+    def init_state(self, group: dict[str, Any], p: Tensor, gindex: int, pindex: int) -> None:
+        init_state = super().init_state  # type: ignore[misc]
+        if not isinstance(p, DTensor):
+            return init_state(group, p, gindex, pindex)
+        self._on_shard(init_state, p, p.to_local().detach(), group, gindex, pindex)
+
+    def update_step(self, group: dict[str, Any], p: Tensor, gindex: int, pindex: int) -> None:
+        update_step = super().update_step  # type: ignore[misc]
+        if not isinstance(p, DTensor):
+            return update_step(group, p, gindex, pindex)
+        grad: Any = p.grad
+        if grad.placements != p.placements:
+            # A partial gradient, as tensor parallelism makes, would pull replicas apart.
+            grad = grad.redistribute(placements=p.placements, async_op=False)
+        storage = p.to_local()
+        if storage.numel() == 0:
+            # CUDA cannot launch a kernel on nothing, but all ranks must agree on the step.
+            self.state[p]["step"] += 1
+            return
+        shard = storage.detach()
+        shard.grad = grad.to_local()
+        self._on_shard(update_step, p, shard, group, gindex, pindex)
+        if not storage.is_contiguous():  # bitsandbytes has then updated a copy
+            storage.copy_(shard)
+
+    def _on_shard(
+        self, method: Callable[..., None], p: Tensor, shard: Tensor, group: Any, *indices: int
+    ) -> None:
+        self.state[shard] = self.state[p]
+        try:
+            method(group, shard, *indices)
+        finally:
+            del self.state[shard]
+
+
+class BitsAndBytesAdapter(Adapter):
+    mixin = _StepOnShards
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        name = getattr(optimizer, "optimizer_name", None)
+        if name not in _ALGORITHMS:
+            raise UnsupportedOptimizerError(
+                f"{type(optimizer).__name__} runs the bitsandbytes kernel {name!r}, but only "
+                f"{sorted(_ALGORITHMS)} are known. Register an adapter for it."
+            )
+        self.algorithm = _ALGORITHMS[name]
+        if self.algorithm != algorithms.ADEMAMIX:
+            self.flags = ADEMAMIX_SETTINGS
+        self._has_found_overrides = False
+
+    def allocate(self, slot: Slot) -> None:
+        if not self._has_found_overrides:
+            # Otherwise only the first step looks, when a 32-bit override would come too late.
+            self.optimizer.check_overrides()
+            self._has_found_overrides = True
+        self.optimizer.init_state(slot.group, slot.param, slot.group_index, slot.index_in_group)
+
+    def moments(self, slot: Slot) -> Mapping[str, Moment]:
+        state = self.state(slot)
+        if slot.param.device.type != "cpu":
+            state = {key: _in_memory_order(value) for key, value in state.items()}
+        return native.bnb_moments(state, self.algorithm, slot.param.device)
+
+    def can_free(self, slot: Slot) -> bool:
+        # `is_paged` is no evidence: it survives `torch.save` on what is then an ordinary tensor.
+        return id(self.state(slot).get("state1")) not in self._paged_ids
+
+    @functools.cached_property
+    def _paged_ids(self) -> set[int]:
+        return {id(buffer) for buffer in self.optimizer.page_mng.paged_tensors}
+
+
+def _in_memory_order(value: Any) -> Any:
+    """GPU kernels ignore the strides that a buffer inherits from a channels-last parameter."""
+    if not isinstance(value, Tensor) or value.is_contiguous():
+        return value
+    return torch.as_strided(value, (value.numel(),), (1,)).view(value.shape)

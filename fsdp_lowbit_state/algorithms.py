@@ -1,0 +1,46 @@
+"""The portable names of each algorithm's moments.
+
+DCP fills a template by key alone. Moments that mean different things therefore have different
+names, so that one algorithm's checkpoint cannot pass for another's.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """What an optimizer computes, whatever library or bit width it uses to do so.
+
+    Args:
+        name: For messages.
+        first_moments: Portable names of the moments that may have either sign.
+        second_moments: Portable names of the moments that are never negative, and that must not
+            be rounded to zero because the update divides by them.
+    """
+
+    name: str
+    first_moments: tuple[str, ...] = ()
+    second_moments: tuple[str, ...] = ()
+
+    def moment_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        """The moments of each parameter in ``group``."""
+        names = self.first_moments + self.second_moments
+        if not group.get("amsgrad", False):
+            return tuple(name for name in names if name != AMSGRAD_MOMENT)
+        return names
+
+
+AMSGRAD_MOMENT = "max_exp_avg_sq"
+
+ADAM = Algorithm("Adam", ("exp_avg",), ("exp_avg_sq", AMSGRAD_MOMENT))
+ADAGRAD = Algorithm("Adagrad", (), ("sum",))
+ADEMAMIX = Algorithm(
+    "AdEMAMix", ("ademamix_exp_avg", "ademamix_exp_avg_slow"), ("ademamix_exp_avg_sq",)
+)
+LAMB = Algorithm("LAMB", ("lamb_exp_avg",), ("lamb_exp_avg_sq",))
+LARS = Algorithm("LARS", ("lars_momentum_buffer",))
+LION = Algorithm("Lion", ("lion_exp_avg",))
+RMSPROP = Algorithm("RMSprop", (), ("square_avg",))
+SGD = Algorithm("SGD", ("momentum_buffer",))

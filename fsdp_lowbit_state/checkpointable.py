@@ -1,0 +1,90 @@
+"""`make_fsdp_checkpointable`, and the checks by which it refuses state that it cannot carry."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from fsdp_lowbit_state import attach, native, portable, sharding, torch_patches
+from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.errors import UnsupportedOptimizerError
+
+OptimizerT = TypeVar("OptimizerT")
+
+
+def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
+    """Make ``optimizer`` safe to checkpoint under FSDP and DCP, in place, and return it.
+
+    From now on ``state_dict()`` returns fp32 moments under torch's names, on the host, shaped and
+    sharded like each parameter, and ``load_state_dict()`` requantizes them. Neither communicates.
+    An optimizer that has no adapter but keeps ordinary tensors goes on working as it did.
+
+    It may be called more than once, and before or after sharding, a scheduler or the first step.
+
+    Args:
+        optimizer: An optimizer, or accelerate's, Lightning's or Fabric's wrapper around one.
+
+    Raises:
+        UnsupportedOptimizerError: The state cannot be carried. Where that only shows once there
+            is state, the step that creates it raises this.
+    """
+    inner = attach.unwrap(optimizer)
+    _check_optimizer(inner)
+    _check_state(inner)
+
+    if match := attach.match_of(inner):
+        attach.attach(optimizer, match)
+        torch_patches.install()
+    if not any(isinstance(hook, _Watch) for hook in inner._optimizer_step_post_hooks.values()):
+        inner.register_step_post_hook(_Watch())
+        if match is None:
+            inner.register_state_dict_pre_hook(_check_state)
+    return optimizer
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
+    # As torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer do.
+    delegates = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    if not hasattr(optimizer, "state") or any(map(_is_low_bit, delegates)):
+        raise UnsupportedOptimizerError(
+            f"Cannot checkpoint {name}: it keeps its state in other optimizers, in a layout of its "
+            "own. Use the inner optimizer directly, and let FSDP shard it or offload it to the CPU."
+        )
+
+
+def _is_low_bit(optimizer: Optimizer) -> bool:
+    match = attach.match_of(optimizer)
+    return match is not None and match.library_class is not torch.optim.Adam
+
+
+@torch.no_grad()
+def _check_state(optimizer: Optimizer) -> None:
+    match = attach.match_of(optimizer)
+    adapter = match.adapter_class(optimizer) if match else None
+    for slot in slots(optimizer):
+        if not (state := optimizer.state.get(slot.param)):
+            continue
+        if adapter is not None:
+            portable.live_moments(adapter, slot)
+            continue
+        for value in tree_leaves(state):
+            if isinstance(value, Tensor) and not native.is_plain(shard := sharding.local(value)):
+                why = f"its state is a {type(shard).__name__}, which no adapter can read"
+                raise portable.unsupported(optimizer, slot, why)
+
+
+class _Watch:
+    """A step hook that checks new state, so that a refusal does not wait for the first save."""
+
+    def __init__(self) -> None:
+        self._checked = 0
+
+    def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and len(optimizer.state) != self._checked:
+            _check_state(optimizer)
+            self._checked = len(optimizer.state)

@@ -1,0 +1,217 @@
+"""Tensor maths between fp32 values and block-wise codes and scales.
+
+An element is ``codebook[code] * scale``, and one scale serves one block of consecutive elements.
+
+Note [Recovering scales]
+Quantizing the way the optimizers do is not the inverse of dequantizing. Their signed codebooks
+are lopsided (the 8-bit one runs from -0.993 to 1), so where a block's extreme is negative, a fresh
+absmax is smaller than the scale that was stored, and every value moves. But the extreme of a block
+always has an extreme code, unless the library raised the scale to its floor. So the stored scale
+is ``extreme / code`` or that floor, give or take one unit in the last place. `Codec.encode` tries
+these candidates and keeps one under which the block decodes to exactly its input. A block that no
+candidate fits was not made by this codec, and is rounded to the nearest codes.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Rounding looks a float up by its sign, its exponent and the top 9 bits of its mantissa.
+_DROPPED_BITS = 14
+_BUCKETS = 1 << (32 - _DROPPED_BITS)
+
+# Below this scale `code * scale` may be subnormal, and so too coarse for that look-up.
+_TINY_SCALE = 1e-28
+_SMALLEST_FLOAT = 2.0**-149
+
+_Rounding = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Codec:
+    """One block-wise format.
+
+    Args:
+        codebook: The value of each code: 256 entries for one code per byte, or 16 for two codes
+            per byte, the first in the high bits. NaN marks a code that is never used.
+        block_size: The number of elements that share a scale. The last block may be shorter.
+        min_scale: The floor to which the optimizer raises smaller scales, if it has one.
+    """
+
+    codebook: tuple[float, ...]
+    block_size: int
+    min_scale: float = 0.0
+
+    def __post_init__(self) -> None:
+        if len(self.codebook) not in (16, 256):
+            raise ValueError(f"a codebook has 16 or 256 entries, not {len(self.codebook)}")
+        if self.block_size < 1:
+            raise ValueError(f"a block has at least one element, not {self.block_size}")
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if len(self.codebook) == 16 else 1
+
+    @property
+    def alignment(self) -> int:
+        """A run of elements that starts at a multiple of this starts on a block and a byte."""
+        return self.block_size * self.codes_per_byte
+
+    def code_bytes(self, numel: int) -> int:
+        return -(-numel // self.codes_per_byte)
+
+    def block_count(self, numel: int) -> int:
+        return -(-numel // self.block_size)
+
+    def decode(self, codes: Tensor, scales: Tensor, numel: int) -> Tensor:
+        """Return the ``numel`` fp32 values that flat ``uint8`` codes and their scales stand for."""
+        if self.codes_per_byte == 1:
+            if codes.numel() % 2 or codes.storage_offset() % 2:
+                codes = torch.cat([codes, codes.new_zeros(codes.numel() % 2)])
+            pairs = codes.view(torch.int16).int().bitwise_and_(0xFFFF)
+        else:
+            pairs = codes.int()
+        tables = _tables(self.codebook, codes.device)
+        values = tables.pairs.index_select(0, pairs).view(torch.float32)
+        return _rows(values[:numel], self.block_size).mul_(scales[:, None]).view(-1)[:numel]
+
+    def encode(self, values: Tensor, *, keep_positive: bool = False) -> tuple[Tensor, Tensor]:
+        """Return flat ``uint8`` codes and fp32 scales for flat, finite fp32 ``values``.
+
+        Values that came out of this codec come back unchanged: see Note [Recovering scales].
+
+        Args:
+            keep_positive: The values are not negative, and none may be rounded down to zero.
+                A second moment that is lost beside its first makes the update divide by ``eps``.
+        """
+        tables = _tables(self.codebook, values.device)
+        blocks = _rows(values, self.block_size)
+        look_up = functools.partial(tables.look_up, keep_positive=keep_positive)
+        search = functools.partial(tables.search, keep_positive=keep_positive)
+
+        codes, scales = self._fit(blocks, tables, look_up if tables.is_fine_enough else search)
+        (tiny,) = ((scales > 0) & (scales < _TINY_SCALE)).nonzero(as_tuple=True)
+        if len(tiny):
+            codes[tiny], scales[tiny] = self._fit(blocks[tiny], tables, search)
+
+        codes = codes.view(-1)[: values.numel()]
+        if self.codes_per_byte == 2:
+            pairs = _rows(codes, 2).view(torch.int16).view(-1)  # little-endian
+            codes = ((pairs << 4) | (pairs >> 8)).to(torch.uint8)
+        return codes, scales
+
+    def _fit(self, blocks: Tensor, tables: "_Tables", nearest: _Rounding) -> tuple[Tensor, Tensor]:
+        extremes = torch.stack([blocks.amin(1), blocks.amax(1)])
+        estimate = tables.covering_scale(extremes)
+        candidates = _with_neighbours(estimate)
+        if self.min_scale:
+            floor = _with_neighbours(torch.full_like(estimate, self.min_scale))
+            candidates = torch.cat([floor, candidates])
+
+        # A block's two extremes rule out nearly every wrong candidate.
+        trial = candidates[:, None]
+        fits = tables.mismatch(extremes, nearest(extremes, trial), trial).amax(1) == 0
+        scales = estimate
+        for candidate, fit in zip(candidates, fits, strict=True):
+            scales = torch.where(fit, candidate, scales)
+        codes = nearest(blocks, scales[:, None])
+
+        # Where several are left, only the whole block can tell them apart.
+        fits &= (fits.sum(0) > 1) & (estimate > 0)
+        for which in fits.any(1).nonzero().view(-1).tolist():
+            (rows,) = fits[which].nonzero(as_tuple=True)
+            doubtful, trial = blocks.index_select(0, rows), candidates[which, rows, None]
+            trial_codes = nearest(doubtful, trial)
+            exact = tables.mismatch(doubtful, trial_codes, trial).amax(1) == 0
+            rows = rows[exact]
+            codes[rows], scales[rows] = trial_codes[exact], trial[exact, 0]
+            fits[:, rows] = False
+        return codes, scales
+
+
+class _Tables:
+    """What is worked out once for a codebook on a device."""
+
+    def __init__(self, codebook: tuple[float, ...], device: torch.device) -> None:
+        self.values = torch.tensor(codebook, dtype=torch.float32, device=device)
+
+        # Decoding fetches two values at once, as one 64-bit word.
+        if len(codebook) == 16:
+            byte = torch.arange(256, device=device)
+            pairs = torch.stack([byte >> 4, byte & 15], dim=1).view(-1)
+        else:
+            pairs = torch.arange(1 << 16, device=device).to(torch.int16).view(torch.uint8).long()
+        self.pairs = self.values[pairs].view(torch.int64)
+
+        # Reversed, so that fp8's -0.0 sorts before its 0.0.
+        used = self.values.isfinite().nonzero().view(-1).flip(0)
+        ordered, order = self.values[used].sort(stable=True)
+        self._ordered_codes = used[order].to(torch.uint8)
+        self._midpoints = (ordered[:-1].double() + ordered[1:].double()) / 2
+        self._lowest, self._highest = ordered[:1], ordered[-1:]
+        self._is_signed = bool(self._lowest < 0)
+        self._has_zero = bool((ordered == 0).any())
+        self._smallest_positive = float(ordered[ordered > 0][0])
+
+        centres = (torch.arange(_BUCKETS, device=device) * 2 + 1) << (_DROPPED_BITS - 1)
+        self._bucket_codes = self._search(centres.int().view(torch.float32).double())
+        one = ordered.new_ones(1)
+        jittered = torch.stack([ordered * (1 - 2**-21), ordered * (1 + 2**-21)])
+        found = self.look_up(jittered, one, keep_positive=False)
+        self.is_fine_enough = not self.mismatch(ordered, found, one).any()
+
+    def covering_scale(self, extremes: Tensor) -> Tensor:
+        """The scale under which the first or last code stands for each block's extreme."""
+        low, high = extremes
+        # Dividing by tensors: CUDA would multiply by the rounded reciprocal of a Python number.
+        scale = high / self._highest
+        if self._is_signed:
+            scale = torch.maximum(scale, low / self._lowest)
+        scale.clamp_(_SMALLEST_FLOAT, torch.finfo(torch.float32).max)
+        return scale.masked_fill_((low == 0) & (high == 0), 0)
+
+    def look_up(self, values: Tensor, scales: Tensor, *, keep_positive: bool) -> Tensor:
+        """The nearest codes, but for near ties. Many times faster than `search`."""
+        bits = self._ratios(values, scales, keep_positive).view(torch.int32)
+        buckets = bits.bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(_BUCKETS - 1)
+        return self._bucket_codes.index_select(0, buckets.reshape(-1)).view(buckets.shape)
+
+    def search(self, values: Tensor, scales: Tensor, *, keep_positive: bool) -> Tensor:
+        """The nearest codes."""
+        return self._search(self._ratios(values, scales.double(), keep_positive))
+
+    def mismatch(self, values: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        """How far from ``values`` the codes decode."""
+        decoded = self.values.index_select(0, codes.view(-1).int()).view(codes.shape)
+        distance = decoded.mul_(scales).sub_(values).abs_()
+        # Zeros say nothing if no code stands for them: they are padding that FSDP1 put back.
+        return distance if self._has_zero else distance.mul_(values.sign())
+
+    def _ratios(self, values: Tensor, scales: Tensor, keep_positive: bool) -> Tensor:
+        ratios = values / scales.masked_fill(scales == 0, 1)
+        if keep_positive:
+            ratios.clamp_(min=values.sign().mul_(self._smallest_positive))
+        return ratios
+
+    def _search(self, ratios: Tensor) -> Tensor:
+        ranks = torch.bucketize(ratios.reshape(-1), self._midpoints, out_int32=True)
+        return self._ordered_codes.index_select(0, ranks).view(ratios.shape)
+
+
+_tables = functools.lru_cache(maxsize=32)(_Tables)
+
+
+def _rows(flat: Tensor, width: int) -> Tensor:
+    """View ``flat`` as rows, or copy it if the last row has to be filled up with zeros."""
+    if missing := -flat.numel() % width:
+        flat = torch.cat([flat, flat.new_zeros(missing)])
+    return flat.view(-1, width)
+
+
+def _with_neighbours(scales: Tensor) -> Tensor:
+    """Stack the floats just below and just above non-negative ``scales``, then the scales."""
+    bits = scales.view(torch.int32)
+    return torch.stack([(bits - 1).clamp_(min=0), bits + 1, bits]).view(torch.float32)

@@ -1,0 +1,13 @@
+"""The errors that this package raises."""
+
+
+class LowBitStateError(Exception):
+    """Base class of every error that this package raises."""
+
+
+class UnsupportedOptimizerError(LowBitStateError, TypeError):
+    """The optimizer keeps state that cannot be carried through a checkpoint."""
+
+
+class InvalidStateError(LowBitStateError, ValueError):
+    """Saved state is damaged, or does not fit the optimizer that is asked to load it."""

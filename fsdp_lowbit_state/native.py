@@ -1,0 +1,153 @@
+"""How torchao and bitsandbytes lay out their state, live or in the state dicts that they write.
+
+Neither library is imported, so one's checkpoint loads where only the other is installed.
+Every function raises ``ValueError`` on what it does not recognise, and callers add the context.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_lowbit_state import algorithms
+from fsdp_lowbit_state.algorithms import Algorithm
+from fsdp_lowbit_state.codecs import Codec
+from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
+
+_TORCHAO_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
+_TORCHAO_MIN_ABSMAX = 1e-12
+_FP8 = torch.float8_e4m3fn
+_FP8_CODEBOOK = tuple(torch.arange(256, device="cpu").to(torch.uint8).view(_FP8).tolist())
+
+BNB_NESTED_KEY = "__bnb_optimizer_quant_state__"
+_BNB_BLOCK_SIZES = (256, 2048)  # since 0.44, and before
+_BNB_KEYS = {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "max1", "max2"}
+_BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2"}  # each step writes them before it reads
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def tensor_moment(tensor: Any) -> Moment:
+    """View an ordinary floating-point tensor, or one of torchao's subclasses."""
+    kind = type(tensor)
+    if kind.__name__ in _TORCHAO_CLASSES and kind.__module__.startswith("torchao."):
+        block_size = tensor.numel() // tensor.scale.numel()
+        if tensor.codes.dtype == _FP8:
+            codec = Codec(_FP8_CODEBOOK, block_size, _TORCHAO_MIN_ABSMAX / torch.finfo(_FP8).max)
+        else:
+            codec = Codec(tuple(tensor.qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
+        return QuantizedMoment(tensor.codes, tensor.scale, codec, tensor.shape)
+    if not is_plain(tensor):
+        raise ValueError(f"a moment is a {kind.__name__}, which no adapter can read")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError("a moment is a sparse or meta tensor")
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
+        raise ValueError(f"a moment holds {tensor.dtype} codes, without their scales")
+    return PlainMoment(tensor)
+
+
+def is_bnb_state(state: Mapping[str, Any]) -> bool:
+    return "state1" in state or BNB_NESTED_KEY in state
+
+
+def flat_bnb_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo the nesting by which bitsandbytes hides its moments from FSDP1."""
+    flat = dict(state)
+    flat.update(flat.pop(BNB_NESTED_KEY, {}))
+    return flat
+
+
+def guess_bnb_algorithm(
+    state: Mapping[str, Any], group: Mapping[str, Any], expected: Algorithm
+) -> Algorithm:
+    """The algorithm that wrote a flat ``state``: ``expected``, unless something shows otherwise.
+
+    bitsandbytes saves no name, but each of its optimizers fills in the settings differently.
+    """
+    betas = tuple(group.get("betas", (0, 0)))
+    is_clipped = "unorm_vec" in state
+    if len(betas) == 3:
+        possible = [algorithms.ADEMAMIX]
+    elif "state2" in state:
+        possible = [algorithms.LAMB] if is_clipped else [algorithms.ADAM, algorithms.LAMB]
+    elif is_clipped:
+        possible = [algorithms.LARS]
+    elif not any(betas):
+        possible = [algorithms.ADAGRAD]
+    elif group.get("eps"):
+        possible = [algorithms.RMSPROP]
+    else:
+        # The second beta is SGD's dampening, which its kernels ignore.
+        possible = [algorithms.LION] if betas[1] else [algorithms.SGD, algorithms.LARS]
+        if 0 < betas[1] < betas[0]:
+            possible += [algorithms.SGD, algorithms.LARS]
+    return expected if expected in possible else possible[0]
+
+
+def bnb_moments(
+    state: Mapping[str, Any], algorithm: Algorithm, device: torch.device
+) -> dict[str, Moment]:
+    """View the moments in the flat ``state`` of a parameter on ``device``."""
+    if unknown := sorted(state.keys() - _BNB_KEYS - _BNB_SCRATCH_KEYS):
+        raise ValueError(f"it has state that no adapter can read: {unknown}")
+    buffers = [_bnb_buffer(state, n) for n in "12" if f"state{n}" in state]
+    if algorithm == algorithms.ADEMAMIX:
+        buffers[:1] = _split_ademamix(*buffers[0], device)
+    return {
+        name: _bnb_moment(*buffer)
+        for name, buffer in zip(algorithm.moment_names({}), buffers, strict=False)
+    }
+
+
+# The values or the codes; and for codes, their scales and codebook.
+_Buffer = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def _bnb_buffer(state: Mapping[str, Any], n: str) -> _Buffer:
+    data = state[f"state{n}"]
+    if not isinstance(data, Tensor):
+        raise ValueError(f"state{n} is a {type(data).__name__}, not a tensor")
+    if data.dtype != torch.uint8:
+        return data, None, None
+    if f"qmap{n}" not in state or not {f"absmax{n}", f"max{n}"} & state.keys():
+        raise ValueError(f"state{n} holds codes, but qmap{n} or absmax{n} is missing")
+    if f"absmax{n}" in state:
+        scales = state[f"absmax{n}"]
+    else:  # `block_wise=False` of older releases has one scale for all
+        scales = state[f"max{n}"].expand(-(-data.numel() // _BNB_BLOCK_SIZES[0]))
+    return data, scales, state[f"qmap{n}"]
+
+
+def _split_ademamix(
+    data: Tensor, scales: Tensor | None, codebook: Tensor | None, device: torch.device
+) -> list[_Buffer]:
+    """AdEMAMix stacks its two first moments in one buffer."""
+    if data.shape[:1] != (2,) or (scales is not None and scales.shape[:-1] != (2,)):
+        raise ValueError("state1 does not hold AdEMAMix's two first moments")
+    if scales is None:
+        return [(data[0], None, None), (data[1], None, None)]
+    numel, blocks = data[0].numel(), scales.shape[1]
+    # The CUDA kernel looks for the second moment's scales at `numel // 256`. If the last block
+    # is short, that is one place earlier than on the CPU, and the very last scale stays zero.
+    tail = numel % _BNB_BLOCK_SIZES[0]
+    is_shifted = (
+        tail > 0
+        and scales[1, -1] == 0
+        and (device.type == "cuda" or len(data[1].reshape(-1)[-tail:].unique()) > 1)
+    )
+    start = blocks - 1 if is_shifted else blocks
+    slow_scales = scales.view(-1)[start : start + blocks]
+    return [(data[0], scales[0], codebook), (data[1], slow_scales, codebook)]
+
+
+def _bnb_moment(data: Tensor, scales: Tensor | None, codebook: Tensor | None) -> Moment:
+    if scales is None or codebook is None:
+        return tensor_moment(data)
+    block_size = next(
+        (size for size in _BNB_BLOCK_SIZES if -(-data.numel() // size) == scales.numel()),
+        _BNB_BLOCK_SIZES[0],
+    )
+    return QuantizedMoment(data, scales, Codec(tuple(codebook.tolist()), block_size), data.shape)

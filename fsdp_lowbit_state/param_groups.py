@@ -1,0 +1,105 @@
+"""Live parameter groups to portable ones and back.
+
+DCP loads by the keys and types of the template, so every Adam must show the same ones. These are
+the keys that torch and torchao have in common, which lets their own checkpoints load as well.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_lowbit_state.algorithms import ADAM, Algorithm
+
+_TORCH_FLAGS = frozenset(
+    {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
+)
+# bitsandbytes gives these to its Adam and LAMB too, which ignore them.
+ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
+
+# Floats in some libraries and tensors in others. DCP fills a tensor in a template from either,
+# and float64 holds either exactly. A tensor also makes DCP store each setting under its own key,
+# without which it loses the groups of an FSDP1 model that has an empty shard.
+_RATES = ("lr", "initial_lr")
+_NUMBERS = ("eps", "weight_decay")
+
+
+def to_portable(
+    group: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
+) -> dict[str, Any]:
+    """Copy the settings of a live group: everything but ``params`` and the flags."""
+    skipped = {"params", *flags, *_TORCH_FLAGS}
+    settings = {}
+    for key, value in group.items():
+        if key in _RATES:
+            settings[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        elif key in _NUMBERS:
+            settings[key] = float(value)
+        elif key == "betas":
+            settings[key] = tuple(float(beta) for beta in value)
+        elif key not in skipped and (key != "maximize" or value):
+            settings[key] = copy.deepcopy(value)
+    if algorithm == ADAM:
+        settings["amsgrad"] = bool(group.get("amsgrad", False))
+    return settings
+
+
+def from_portable(
+    saved: Mapping[str, Any], live: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
+) -> dict[str, Any]:
+    """Return the updates that bring a live group to its saved settings, in its own types.
+
+    Raises:
+        ValueError: The settings are damaged, or are those of another algorithm.
+    """
+    _check_same_algorithm(saved, live, algorithm)
+    kept = {"params", "amsgrad", "maximize", *flags, *_TORCH_FLAGS}
+    kept |= {"param_names"} & live.keys()
+    if ADEMAMIX_SETTINGS.issubset(saved):
+        kept |= ADEMAMIX_SETTINGS - live.keys()
+
+    updates: dict[str, Any] = {}
+    for key, value in saved.items():
+        if key in kept:
+            continue
+        if key == "betas" and key in live:
+            pairs = zip(value, live[key], strict=True)
+            updates[key] = tuple(_number_like(key, beta, like) for beta, like in pairs)
+        elif key in _RATES + _NUMBERS and key in live:
+            updates[key] = _number_like(key, value, live[key])
+        elif key in _RATES:
+            # The scheduler does not exist yet. It had either copied `lr`, or put a float here.
+            copied = _number_like(key, value, live.get("lr"))
+            updates[key] = copied if float(copied) == float(value) else float(value)
+        else:
+            updates[key] = copy.deepcopy(value)
+    return updates
+
+
+def _check_same_algorithm(
+    saved: Mapping[str, Any], live: Mapping[str, Any], algorithm: Algorithm
+) -> None:
+    remedy = f"Load a checkpoint of {algorithm.name}, or build the optimizer that saved this one."
+    required = {"lr", "betas", *_NUMBERS} & live.keys()
+    if algorithm == ADAM and "foreach" in saved:
+        required.add("amsgrad")  # all that tells torch's Adam from its RAdam
+    if missing := sorted(required - saved.keys()):
+        raise ValueError(f"the saved settings lack {missing}. {remedy}")
+    if "betas" in live and len(saved["betas"]) != len(live["betas"]):
+        raise ValueError(
+            f"expected {len(live['betas'])} betas, but found {len(saved['betas'])}. {remedy}"
+        )
+    if (maximize := bool(saved.get("maximize"))) != bool(live.get("maximize")):
+        raise ValueError(
+            f"it was saved with maximize={maximize}, which sets the sign of the moments. "
+            f"Build the optimizer with maximize={maximize}."
+        )
+
+
+def _number_like(key: str, value: Any, like: Any) -> float | Tensor:
+    is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    if not is_number or not abs(float(value)) < float("inf"):
+        raise ValueError(f"expected a finite {key}, but found {value!r}. Load another checkpoint.")
+    return torch.full_like(like, float(value)) if isinstance(like, Tensor) else float(value)

@@ -1,0 +1,220 @@
+"""Reads a state dict, portable or native, and checks it against an optimizer. Changes neither."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_lowbit_state import native, param_groups, sharding
+from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, Algorithm
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.moments import Moment, PlainMoment, to_host
+
+_RESHARD = (
+    "Check that the model is the same, and give each rank the state that it saved itself; or "
+    "reshard with torch.distributed.checkpoint and set_state_dict (under FSDP1, "
+    "FSDP.optim_state_dict_to_load also does)."
+)
+_DAMAGED = "The checkpoint is damaged, or its run had diverged: load an earlier one."
+
+
+class Entry(NamedTuple):
+    """The saved state of one parameter, under portable names."""
+
+    step: int
+    moments: dict[str, Moment]
+
+
+class SavedState(NamedTuple):
+    """A state dict that is known to fit."""
+
+    settings: list[dict[str, Any]]  # the updates for each group
+    entries: list[tuple[Slot, Entry | None]]  # None for a parameter that has no state yet
+    extras: dict[Any, Any]  # what the user keeps in `optimizer.state` under keys of their own
+
+
+def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
+    """Match ``state_dict`` to this rank's shards, or raise `InvalidStateError`."""
+    groups = saved_groups(adapter, state_dict)
+    sizes = [len(group["params"]) for group in adapter.optimizer.param_groups]
+    if (saved_sizes := [len(group["params"]) for group in groups]) != sizes:
+        raise InvalidStateError(
+            f"The optimizer's groups hold {sizes} parameters, but the saved ones {saved_sizes}. "
+            f"Build it with the groups that it was saved with. {_RESHARD}"
+        )
+
+    # DCP hands integer keys back as strings.
+    state = {str(key): value for key, value in state_dict["state"].items()}
+    entries = []
+    for slot in slots(adapter.optimizer):
+        group = groups[slot.group_index]
+        key = group["params"][slot.index_in_group]
+        with naming(key if isinstance(key, str) else slot.name, slot.param.shape):
+            entry = read_entry(
+                state.get(str(key)), group, slot.group, slot.param, adapter.algorithm
+            )
+        entries.append((slot, entry))
+
+    claimed = {str(key) for group in groups for key in group["params"]}
+    extras = {key: value for key, value in state_dict["state"].items() if str(key) not in claimed}
+    for key, value in extras.items():
+        if isinstance(value, Mapping) and "step" in value:
+            raise InvalidStateError(
+                f"The state of parameter {key!r} would be lost, since it is in none of the saved "
+                f"groups. {_RESHARD}"
+            )
+    return SavedState(read_settings(adapter, groups), entries, extras)
+
+
+def saved_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any]]:
+    """Return the groups of ``state_dict``, having checked its outline."""
+    if not isinstance(state_dict, Mapping):
+        raise InvalidStateError(f"Expected a state dict, but found a {type(state_dict).__name__}.")
+    groups = state_dict.get("param_groups")
+    if not (
+        isinstance(state_dict.get("state"), Mapping)
+        and isinstance(groups, list | tuple)
+        and all(isinstance(g, Mapping) and isinstance(g.get("params"), Sequence) for g in groups)
+    ):
+        raise InvalidStateError(
+            "Expected an optimizer's state dict, with 'state' and a list of 'param_groups', but "
+            f"found the keys {list(state_dict)[:8]}. Pass the optimizer's part of the checkpoint."
+        )
+    if len(groups) != (expected := len(adapter.optimizer.param_groups)):
+        raise InvalidStateError(
+            f"The optimizer has {expected} parameter groups, but the state dict has "
+            f"{len(groups)}. Build it with the groups that it was saved with."
+        )
+    return groups
+
+
+def read_settings(adapter: Adapter, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    settings = []
+    for saved, live in zip(groups, adapter.optimizer.param_groups, strict=True):
+        try:
+            updates = param_groups.from_portable(saved, live, adapter.algorithm, adapter.flags)
+        except ValueError as error:
+            raise InvalidStateError(
+                f"Cannot load parameter group {len(settings)}: {error}"
+            ) from None
+        settings.append(updates)
+    return settings
+
+
+@contextlib.contextmanager
+def naming(name: str | int, shape: torch.Size) -> Iterator[None]:
+    """Say which parameter a ``ValueError`` is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidStateError(
+            f"Cannot load the state of parameter {name!r} (shape {list(shape)}): {error}"
+        ) from None
+
+
+def read_entry(
+    saved: Any,
+    saved_group: Mapping[str, Any],
+    live_group: Mapping[str, Any],
+    param: Tensor,
+    algorithm: Algorithm,
+) -> Entry | None:
+    """Read one parameter's saved state, or raise ``ValueError``. None stands for no state yet."""
+    if saved is not None and not isinstance(saved, Mapping):
+        raise ValueError(f"expected a dict, but found a {type(saved).__name__}. {_DAMAGED}")
+    if not saved:
+        return None
+    values = {name: value for name, value in saved.items() if name != "step"}
+    if native.is_bnb_state(saved):
+        flat = native.flat_bnb_state(saved)
+        saved_by = native.guess_bnb_algorithm(flat, saved_group, algorithm)
+        with _remedy(_DAMAGED):
+            values = native.bnb_moments(flat, saved_by, param.device)
+
+    names = algorithm.moment_names(live_group)
+    _check_names(set(values), names, algorithm)
+    step = _read_step(saved.get("step"))
+    moments = {name: _own_shard(name, values[name], param) for name in names}
+    peaks = [_peak(name, moments[name], name in algorithm.second_moments) for name in names]
+    return Entry(step, moments) if step or any(peaks) else None
+
+
+@contextlib.contextmanager
+def _remedy(text: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error}. {text}") from None
+
+
+def _check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) -> None:
+    missing = set(names) - found
+    unknown = found - {*algorithm.first_moments, *algorithm.second_moments}
+    if unknown:
+        raise ValueError(
+            f"{algorithm.name} has the moments {list(names)}, but found {sorted(map(str, found))}, "
+            f"which is the state of another algorithm. Load a checkpoint of {algorithm.name}, or "
+            "build the optimizer that saved this one."
+        )
+    if missing == {AMSGRAD_MOMENT}:
+        raise ValueError(
+            f"{AMSGRAD_MOMENT!r} is missing. Build the optimizer with amsgrad=False, as it was."
+        )
+    if missing:
+        raise ValueError(f"the moments {sorted(missing)} are missing. {_DAMAGED}")
+
+
+def _read_step(step: Any) -> int:
+    if isinstance(step, Tensor) and step.numel() == 1:
+        step = sharding.local(step).item()
+    if not isinstance(step, int | float) or not math.isfinite(step) or step < 0 or step % 1:
+        raise ValueError(f"expected 'step' to be a count, but found {step!r}. {_DAMAGED}")
+    return int(step)
+
+
+def _own_shard(name: str, value: Any, param: Tensor) -> Moment:
+    """View the part of a saved moment that belongs to this rank. It may be saved whole."""
+    if not isinstance(value, Tensor | Moment) or hasattr(value, "local_shards"):
+        raise ValueError(f"{name!r} is a {type(value).__name__}, not a tensor. {_RESHARD}")
+    if value.shape != param.shape:
+        raise ValueError(f"{name!r} has the shape {list(value.shape)}. {_RESHARD}")
+
+    is_whole = not isinstance(value, DTensor) or value.to_local().shape == value.shape
+    if isinstance(value, DTensor) and not is_whole and not sharding.same_shard(value, param):
+        raise ValueError(
+            f"{name!r} is the shard {sharding.describe(value)}, but this rank holds "
+            f"{sharding.describe(param)}. {_RESHARD}"
+        )
+    with _remedy("Save it again from an optimizer passed to make_fsdp_checkpointable."):
+        moment = value if isinstance(value, Moment) else native.tensor_moment(sharding.local(value))
+
+    shape = sharding.local(param).shape
+    if is_whole and moment.shape != shape:
+        if isinstance(moment, PlainMoment):
+            return PlainMoment(moment.values[sharding.box(param)])
+        return PlainMoment(to_host(moment, torch.float32)[sharding.box(param)].clone())
+    if moment.shape != shape:
+        raise ValueError(
+            f"{name!r} has a shard of shape {list(moment.shape)}, but this rank's has "
+            f"{list(shape)}. {_RESHARD}"
+        )
+    return moment
+
+
+def _peak(name: str, moment: Moment, is_second: bool) -> float:
+    """Return the largest magnitude, having checked that the values make sense."""
+    peak = 0.0
+    for _, values in moment.chunks(moment.device):
+        real = torch.view_as_real(values) if values.is_complex() else values
+        low, high = (float(extreme) for extreme in real.aminmax())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            raise ValueError(f"{name!r} holds NaN or infinity. {_DAMAGED}")
+        if is_second and low < 0:
+            raise ValueError(f"{name!r} cannot be negative, but holds {low}. {_DAMAGED}")
+        peak = max(peak, -low, high)
+    return peak

@@ -1,0 +1,145 @@
+"""Amends three private functions of torch that go around an optimizer's own two methods.
+
+Each amendment applies to `Checkpointable` optimizers alone. Any other gets torch's function.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
+
+from fsdp_lowbit_state import native, param_groups, portable
+from fsdp_lowbit_state.adapters.base import Adapter, slots
+from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.patching import Patch
+
+
+def _init_optim_state(original: Callable[..., None], optim: Any) -> None:
+    """Skip the step by which ``get_state_dict`` makes an empty optimizer allocate its state.
+
+    That step is counted, and so changes the run (pytorch#164929). We need none for a template.
+    """
+    if adapter_of(optim) is None:
+        original(optim)
+
+
+def _load_optim_state_dict(
+    original: Callable[..., None], model: nn.Module, optimizers: Any, state_dict: Any, info: Any
+) -> None:
+    """Make ``set_state_dict`` hand over what was saved, and nothing else.
+
+    It would unflatten by the keys of the live state, and so silently drop what it does not find
+    there. And it would pour a full state dict into a template, whose values then stand in for any
+    moment that is missing or has another name.
+    """
+    for optimizer in optimizers:
+        adapter = adapter_of(optimizer)
+        if adapter is None:
+            original(model, (optimizer,), state_dict, info)
+            continue
+        own, options = state_dict, dataclasses.replace(info, flatten_optimizer_state_dict=False)
+        if own and "state" not in own:
+            own = _unflatten(own, adapter, info.fqn_param_mapping)
+        if info.broadcast_from_rank0 and not info.fsdp_modules:
+            with failing_together():
+                own = _checked_for_broadcast(model, own, adapter, info)
+        elif not info.fsdp_modules:
+            # We cut our shards out of whole tensors ourselves, which keeps them off the GPU.
+            options.full_state_dict = False
+        original(model, (optimizer,), own, options)
+
+
+def _checked_for_broadcast(model: nn.Module, state_dict: Any, adapter: Adapter, info: Any) -> Any:
+    if dist.get_rank() != 0:
+        return {}
+    if state_dict:
+        state_dict = dcp_state_dict._split_optim_state_dict(
+            model, adapter.optimizer, state_dict, info
+        )
+    shapes = {
+        name: slot.param.shape
+        for slot in slots(adapter.optimizer)
+        for name in info.fqn_param_mapping[slot.param]
+    }
+    return portable.whole_state_dict(adapter, state_dict, shapes)
+
+
+def _unflatten(flat: Mapping[str, Any], adapter: Adapter, names_of: Any) -> dict[str, Any]:
+    """Nest the keys ``state.<parameter>.<moment>`` and ``param_groups.<parameter>.<setting>``."""
+    sections: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for key, value in flat.items():
+        section, _, path = key.partition(".")
+        name, _, field = path.rpartition(".")
+        sections[section][name.removesuffix(f".{native.BNB_NESTED_KEY}")][field] = value
+
+    saved, groups = sections["param_groups"], []
+    for group in adapter.optimizer.param_groups:
+        names = [name for param in group["params"] for name in names_of[param] if name in saved]
+        if group["params"]:
+            settings = saved[names[0]] if names else {}
+        else:  # flattening keeps nothing of an empty group
+            settings = param_groups.to_portable(group, adapter.algorithm, adapter.flags)
+        groups.append({**settings, "params": names})
+    return {"state": dict(sections["state"]), "param_groups": groups}
+
+
+def _optim_state_dict_to_load_impl(
+    original: Callable[..., Any], optim_state_dict: Any, model: nn.Module, **kwargs: Any
+) -> Any:
+    """Check a full state dict, and make it portable, before FSDP1 cuts it into flat ranges.
+
+    FSDP1 would cut a tensor of any shape, and cannot cut codes and scales.
+    """
+    if (adapter := adapter_of(kwargs.get("optim"))) is not None:
+        units, group = _get_fqn_to_fsdp_param_info(model), kwargs.get("group")
+        with failing_together(group):
+            if not kwargs.get("rank0_only") or dist.get_rank(group) == 0:
+                if kwargs.get("full_state_dict", True):
+                    shapes = _whole_shapes(units)
+                    optim_state_dict = portable.whole_state_dict(adapter, optim_state_dict, shapes)
+                optim_state_dict = _with_shared_steps(optim_state_dict, units)
+    return original(optim_state_dict, model, **kwargs)
+
+
+def _whole_shapes(units: Mapping[str, Any]) -> dict[str, torch.Size]:
+    return {
+        name: unit.handle.flat_param._shapes[unit.param_indices[name]]
+        for name, unit in units.items()
+        if unit.state._fsdp_extension is None  # under tensor parallelism they are not whole
+    }
+
+
+def _with_shared_steps(state_dict: Any, units: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a parameter that never had a gradient the step of the flat parameter that it joins.
+
+    A flat parameter has one step. Trained as one, that parameter would have had zero gradients.
+    """
+    state = dict(state_dict["state"])
+    for name, entry in state_dict["state"].items():
+        unit = units.get(name)
+        if unit and not unit.state._use_orig_params and entry.get("step") == 0:
+            steps = [state.get(other, {}).get("step", 0) for other in unit.param_indices]
+            state[name] = {**entry, "step": max(entry["step"], *steps)}
+    return {**state_dict, "state": state}
+
+
+PATCHES = (
+    Patch(dcp_state_dict, "_init_optim_state", _init_optim_state),
+    Patch(dcp_state_dict, "_load_optim_state_dict", _load_optim_state_dict),
+    Patch(
+        FullyShardedDataParallel, "_optim_state_dict_to_load_impl", _optim_state_dict_to_load_impl
+    ),
+)
+
+
+def install() -> None:
+    for patch in PATCHES:
+        patch.apply()

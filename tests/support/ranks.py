@@ -1,0 +1,79 @@
+"""Runs a function on real process groups, in ranks forked from a server that has imported torch."""
+
+import datetime
+import io
+import multiprocessing
+import os
+import tempfile
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "bitsandbytes",
+        "fsdp_lowbit_state.checkpointable",
+        "pytest",
+        "torch._dynamo",
+        "torch._inductor.compile_fx",
+        "torch.distributed.tensor.parallel",
+        "torchao.optim",
+    ]
+)
+
+
+def run_ranks(world_size, function, *args, backend="gloo", timeout=120, **kwargs):
+    """Return what ``function`` returned on each rank. Fail as soon as any rank fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes, processes = [], []
+        for rank in range(world_size):
+            receiver, sender = _context.Pipe(duplex=False)
+            group = (backend, f"file://{folder}/store", rank, world_size, timeout)
+            process = _context.Process(target=_main, args=(sender, group, function, args, kwargs))
+            process.start()
+            sender.close()
+            pipes.append(receiver)
+            processes.append(process)
+        try:
+            return _collect(pipes, timeout)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _collect(pipes, timeout):
+    results = {}
+    while len(results) < len(pipes):
+        ready = wait([pipe for pipe in pipes if pipe not in results], timeout)
+        assert ready, f"the ranks hang: no answer in {timeout} s"
+        for pipe in ready:
+            error, results[pipe] = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+            assert error is None, f"rank {pipes.index(pipe)} failed:\n{error}"
+    return [results[pipe] for pipe in pipes]
+
+
+def _main(sender, group, function, args, kwargs):
+    backend, store, rank, world_size, timeout = group
+    warnings.simplefilter("ignore", FutureWarning)  # FSDP1 and its API are deprecated
+    torch.compiler.set_stance("force_eager")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    if torch.cuda.is_available():
+        torch.cuda.set_device(0)  # over gloo, ranks can share one GPU
+    answer = io.BytesIO()
+    try:
+        dist.init_process_group(
+            backend, store, datetime.timedelta(seconds=timeout), world_size, rank
+        )
+        result = function(*args, **kwargs)
+        dist.barrier()
+        torch.save((None, result), answer)
+    except BaseException:  # DCP's CheckpointException and pytest's failures are no Exceptions
+        torch.save((traceback.format_exc(), None), answer)
+    sender.send_bytes(answer.getvalue())
+    # Leaving would break the others' connections, and hide the first error behind theirs.
+    multiprocessing.parent_process().join()

@@ -1,0 +1,46 @@
+"""The one check that defines an exact resume."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+from support.optimizers import allocation, holds_codes, is_low_bit
+from support.routes import ROUTES
+from support.training import Model, Run
+
+STEPS = 6
+
+
+def check_resume(setup, route, folder, *, at=3, compiled=False):
+    """A run that saves, and a new one that loads, both end bit for bit as one that did neither."""
+    if compiled:
+        torch.compiler.set_stance("default")
+    unbroken = Run(setup).train(STEPS)
+    _check_is_a_real_test(unbroken)
+
+    saving = Run(setup).train(at)
+    allocated, schedule = allocation(saving.optimizer), copy.deepcopy(saving.scheduler.state_dict())
+    future = ROUTES[route].save(saving, folder)
+    saving.train(STEPS - at)
+    if future is not None:
+        future.result()
+    assert torch.equal(saving.weights(), unbroken.weights()), "saving changed the run"
+
+    resumed = Run(setup, seed=1)
+    ROUTES[route].load(resumed, folder)
+    resumed.scheduler.load_state_dict(schedule)
+    assert allocation(resumed.optimizer) == allocated
+    resumed.train(STEPS - at)
+    assert torch.equal(resumed.weights(), unbroken.weights()), "the resume is not exact"
+
+
+def _check_is_a_real_test(run):
+    assert run.weights().isfinite().all()
+    if run.setup.layout.startswith("fsdp") and dist.get_world_size() > 1:
+        assert len(run.weights()) < 0.6 * sum(p.numel() for p in Model().parameters())
+    has_codes = [holds_codes(run.optimizer)]
+    if dist.is_initialized():
+        has_codes *= dist.get_world_size()
+        dist.all_gather_object(has_codes, has_codes[0])
+    assert any(has_codes) == is_low_bit(run.setup.optimizer)
