@@ -18,11 +18,13 @@ class Algorithm:
         first_moments: Portable names of the moments that may have either sign.
         second_moments: Portable names of the moments that are never negative, and that must not
             be rounded to zero because the update divides by them.
+        counts_steps: Whether the optimizer's own state dicts have a ``step``.
     """
 
     name: str
     first_moments: tuple[str, ...] = ()
     second_moments: tuple[str, ...] = ()
+    counts_steps: bool = True
 
     def moment_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """The moments of each parameter in ``group``."""
@@ -42,5 +44,6 @@ ADEMAMIX = Algorithm(
 LAMB = Algorithm("LAMB", ("lamb_exp_avg",), ("lamb_exp_avg_sq",))
 LARS = Algorithm("LARS", ("lars_momentum_buffer",))
 LION = Algorithm("Lion", ("lion_exp_avg",))
+PYTORCH_LARS = Algorithm("PytorchLARS", ("momentum_buffer",), counts_steps=False)
 RMSPROP = Algorithm("RMSprop", (), ("square_avg",))
 SGD = Algorithm("SGD", ("momentum_buffer",))

@@ -45,7 +45,8 @@ def attach(optimizer: Any, match: Match) -> None:
     """Make ``optimizer``, and the wrappers around it that inherit its methods, `Checkpointable`."""
     for layer in layers(optimizer):
         if isinstance(layer, match.library_class) and not isinstance(layer, Checkpointable):
-            layer.__class__ = _subclass(type(layer), match)
+            original: Any = type(layer)
+            layer.__class__ = _subclass(original, match)
 
 
 def match_of(optimizer: Optimizer) -> Match | None:
@@ -56,7 +57,7 @@ def match_of(optimizer: Optimizer) -> Match | None:
 def adapter_of(optimizer: Any) -> Adapter | None:
     """The adapter of a `Checkpointable` optimizer, which may be inside wrappers."""
     inner = unwrap(optimizer)
-    return inner._match.adapter_class(inner) if isinstance(inner, Checkpointable) else None
+    return inner._match.adapter_class(inner) if issubclass(type(inner), Checkpointable) else None
 
 
 def layers(optimizer: Any) -> Iterator[Any]:

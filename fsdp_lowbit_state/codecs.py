@@ -9,7 +9,7 @@ absmax is smaller than the scale that was stored, and every value moves. But the
 always has an extreme code, unless the library raised the scale to its floor. So the stored scale
 is ``extreme / code`` or that floor, give or take one unit in the last place. `Codec.encode` tries
 these candidates and keeps one under which the block decodes to exactly its input. A block that no
-candidate fits was not made by this codec, and is rounded to the nearest codes.
+candidate fits was not made by this codec, and is quantized as the optimizer would.
 """
 
 import functools
@@ -25,7 +25,7 @@ _BUCKETS = 1 << (32 - _DROPPED_BITS)
 
 # Below this scale `code * scale` may be subnormal, and so too coarse for that look-up.
 _TINY_SCALE = 1e-28
-_SMALLEST_FLOAT = 2.0**-149
+_SMALLEST_FLOAT, _LARGEST_FLOAT = 2.0**-149, torch.finfo(torch.float32).max
 
 _Rounding = Callable[[Tensor, Tensor], Tensor]
 
@@ -105,30 +105,29 @@ class Codec:
 
     def _fit(self, blocks: Tensor, tables: "_Tables", nearest: _Rounding) -> tuple[Tensor, Tensor]:
         extremes = torch.stack([blocks.amin(1), blocks.amax(1)])
-        estimate = tables.covering_scale(extremes)
-        candidates = _with_neighbours(estimate)
+        fresh, covering = tables.scales_for(extremes, self.min_scale)
+        candidates = _with_neighbours(covering)
         if self.min_scale:
-            floor = _with_neighbours(torch.full_like(estimate, self.min_scale))
-            candidates = torch.cat([floor, candidates])
+            floor = _with_neighbours(torch.full_like(covering, self.min_scale))
+            candidates = torch.cat([candidates, floor])
 
         # A block's two extremes rule out nearly every wrong candidate.
         trial = candidates[:, None]
         fits = tables.mismatch(extremes, nearest(extremes, trial), trial).amax(1) == 0
-        scales = estimate
-        for candidate, fit in zip(candidates, fits, strict=True):
-            scales = torch.where(fit, candidate, scales)
+        fits &= fresh > 0
+        scales = _last_that_fits(candidates, fits, fresh)
         codes = nearest(blocks, scales[:, None])
 
-        # Where several are left, only the whole block can tell them apart.
-        fits &= (fits.sum(0) > 1) & (estimate > 0)
-        for which in fits.any(1).nonzero().view(-1).tolist():
-            (rows,) = fits[which].nonzero(as_tuple=True)
-            doubtful, trial = blocks.index_select(0, rows), candidates[which, rows, None]
-            trial_codes = nearest(doubtful, trial)
-            exact = tables.mismatch(doubtful, trial_codes, trial).amax(1) == 0
-            rows = rows[exact]
-            codes[rows], scales[rows] = trial_codes[exact], trial[exact, 0]
-            fits[:, rows] = False
+        # Only the whole block tells the rest, which matters where there is something else to try.
+        (rows,) = ((scales != fresh) | (fits.sum(0) > 1)).nonzero(as_tuple=True)
+        while len(rows):
+            values, tried = blocks.index_select(0, rows), codes.index_select(0, rows)
+            rows = rows[tables.mismatch(values, tried, scales[rows, None]).amax(1) > 0]
+            left = fits[:, rows] & (candidates[:, rows] != scales[rows])
+            fits[:, rows] = left
+            scales[rows] = _last_that_fits(candidates[:, rows], left, fresh[rows])
+            codes[rows] = nearest(blocks.index_select(0, rows), scales[rows, None])
+            rows = rows[left.any(0)]
         return codes, scales
 
 
@@ -163,15 +162,16 @@ class _Tables:
         found = self.look_up(jittered, one, keep_positive=False)
         self.is_fine_enough = not self.mismatch(ordered, found, one).any()
 
-    def covering_scale(self, extremes: Tensor) -> Tensor:
-        """The scale under which the first or last code stands for each block's extreme."""
+    def scales_for(self, extremes: Tensor, min_scale: float) -> tuple[Tensor, Tensor]:
+        """The scales that the optimizer would choose, and those that give the extremes a code."""
         low, high = extremes
+        absmax = torch.maximum(high, -low)
         # Dividing by tensors: CUDA would multiply by the rounded reciprocal of a Python number.
-        scale = high / self._highest
+        fresh = (absmax / self._highest).clamp_(min=max(min_scale, _SMALLEST_FLOAT))
+        covering = high / self._highest
         if self._is_signed:
-            scale = torch.maximum(scale, low / self._lowest)
-        scale.clamp_(_SMALLEST_FLOAT, torch.finfo(torch.float32).max)
-        return scale.masked_fill_((low == 0) & (high == 0), 0)
+            covering = torch.maximum(covering, low / self._lowest)
+        return fresh.masked_fill_(absmax == 0, 0), covering.abs_().clamp_(max=_LARGEST_FLOAT)
 
     def look_up(self, values: Tensor, scales: Tensor, *, keep_positive: bool) -> Tensor:
         """The nearest codes, but for near ties. Many times faster than `search`."""
@@ -186,9 +186,10 @@ class _Tables:
     def mismatch(self, values: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
         """How far from ``values`` the codes decode."""
         decoded = self.values.index_select(0, codes.view(-1).int()).view(codes.shape)
-        distance = decoded.mul_(scales).sub_(values).abs_()
-        # Zeros say nothing if no code stands for them: they are padding that FSDP1 put back.
-        return distance if self._has_zero else distance.mul_(values.sign())
+        distance = decoded.mul_(scales).sub_(values)
+        if not self._has_zero:  # then a zero is padding that FSDP1 put back, and says nothing
+            distance.mul_(values.sign())
+        return distance.abs_()
 
     def _ratios(self, values: Tensor, scales: Tensor, keep_positive: bool) -> Tensor:
         ratios = values / scales.masked_fill(scales == 0, 1)
@@ -209,6 +210,12 @@ def _rows(flat: Tensor, width: int) -> Tensor:
     if missing := -flat.numel() % width:
         flat = torch.cat([flat, flat.new_zeros(missing)])
     return flat.view(-1, width)
+
+
+def _last_that_fits(candidates: Tensor, fits: Tensor, otherwise: Tensor) -> Tensor:
+    for candidate, fit in zip(candidates, fits, strict=True):
+        otherwise = torch.where(fit, candidate, otherwise)
+    return otherwise
 
 
 def _with_neighbours(scales: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def tensor_moment(tensor: Any) -> Moment:
             codec = Codec(tuple(tensor.qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
         return QuantizedMoment(tensor.codes, tensor.scale, codec, tensor.shape)
     if not is_plain(tensor):
-        raise ValueError(f"a moment is a {kind.__name__}, which no adapter can read")
+        raise ValueError(f"its state holds a {kind.__name__}, which no adapter can read")
     if tensor.is_meta or tensor.layout != torch.strided:
         raise ValueError("a moment is a sparse or meta tensor")
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
@@ -63,28 +63,25 @@ def flat_bnb_state(state: Mapping[str, Any]) -> dict[str, Any]:
 def guess_bnb_algorithm(
     state: Mapping[str, Any], group: Mapping[str, Any], expected: Algorithm
 ) -> Algorithm:
-    """The algorithm that wrote a flat ``state``: ``expected``, unless something shows otherwise.
+    """The algorithm that wrote a flat ``state``, with the benefit of doubt for ``expected``.
 
     bitsandbytes saves no name, but each of its optimizers fills in the settings differently.
     """
     betas = tuple(group.get("betas", (0, 0)))
     is_clipped = "unorm_vec" in state
     if len(betas) == 3:
-        possible = [algorithms.ADEMAMIX]
-    elif "state2" in state:
-        possible = [algorithms.LAMB] if is_clipped else [algorithms.ADAM, algorithms.LAMB]
-    elif is_clipped:
-        possible = [algorithms.LARS]
-    elif not any(betas):
-        possible = [algorithms.ADAGRAD]
-    elif group.get("eps"):
-        possible = [algorithms.RMSPROP]
-    else:
-        # The second beta is SGD's dampening, which its kernels ignore.
-        possible = [algorithms.LION] if betas[1] else [algorithms.SGD, algorithms.LARS]
-        if 0 < betas[1] < betas[0]:
-            possible += [algorithms.SGD, algorithms.LARS]
-    return expected if expected in possible else possible[0]
+        return algorithms.ADEMAMIX
+    if "state2" in state:
+        return algorithms.LAMB if is_clipped else algorithms.ADAM
+    if is_clipped:
+        return algorithms.LARS
+    if not any(betas):
+        return algorithms.ADAGRAD
+    if group.get("eps"):
+        return algorithms.RMSPROP
+    # Lion's second beta is close to 1. SGD's is its dampening, which is rarely anything but 0.
+    is_doubtful = 0 < betas[-1] < betas[0] and expected == algorithms.SGD
+    return algorithms.LION if betas[-1] and not is_doubtful else algorithms.SGD
 
 
 def bnb_moments(

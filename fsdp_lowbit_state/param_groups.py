@@ -31,7 +31,7 @@ def to_portable(
 ) -> dict[str, Any]:
     """Copy the settings of a live group: everything but ``params`` and the flags."""
     skipped = {"params", *flags, *_TORCH_FLAGS}
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in group.items():
         if key in _RATES:
             settings[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
@@ -82,15 +82,15 @@ def _check_same_algorithm(
     saved: Mapping[str, Any], live: Mapping[str, Any], algorithm: Algorithm
 ) -> None:
     remedy = f"Load a checkpoint of {algorithm.name}, or build the optimizer that saved this one."
-    required = {"lr", "betas", *_NUMBERS} & live.keys()
+    required = {"lr", "betas", "momentum", *_NUMBERS} & live.keys()
     if algorithm == ADAM and "foreach" in saved:
         required.add("amsgrad")  # all that tells torch's Adam from its RAdam
     if missing := sorted(required - saved.keys()):
         raise ValueError(f"the saved settings lack {missing}. {remedy}")
-    if "betas" in live and len(saved["betas"]) != len(live["betas"]):
-        raise ValueError(
-            f"expected {len(live['betas'])} betas, but found {len(saved['betas'])}. {remedy}"
-        )
+    if "betas" in live and (
+        not isinstance(saved["betas"], list | tuple) or len(saved["betas"]) != len(live["betas"])
+    ):
+        raise ValueError(f"expected {len(live['betas'])} betas, not {saved['betas']!r}. {remedy}")
     if (maximize := bool(saved.get("maximize"))) != bool(live.get("maximize")):
         raise ValueError(
             f"it was saved with maximize={maximize}, which sets the sign of the moments. "

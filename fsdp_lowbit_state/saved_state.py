@@ -94,7 +94,7 @@ def saved_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any
 
 
 def read_settings(adapter: Adapter, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    settings = []
+    settings: list[dict[str, Any]] = []
     for saved, live in zip(groups, adapter.optimizer.param_groups, strict=True):
         try:
             updates = param_groups.from_portable(saved, live, adapter.algorithm, adapter.flags)
@@ -138,7 +138,7 @@ def read_entry(
 
     names = algorithm.moment_names(live_group)
     _check_names(set(values), names, algorithm)
-    step = _read_step(saved.get("step"))
+    step = _read_step(saved.get("step", None if algorithm.counts_steps else 1))
     moments = {name: _own_shard(name, values[name], param) for name in names}
     peaks = [_peak(name, moments[name], name in algorithm.second_moments) for name in names]
     return Entry(step, moments) if step or any(peaks) else None

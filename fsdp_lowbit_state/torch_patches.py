@@ -1,9 +1,10 @@
-"""Amends three private functions of torch that go around an optimizer's own two methods.
+"""Amends the private functions of torch that go around an optimizer's own two methods.
 
 Each amendment applies to `Checkpointable` optimizers alone. Any other gets torch's function.
 """
 
 import dataclasses
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -118,20 +119,41 @@ def _whole_shapes(units: Mapping[str, Any]) -> dict[str, torch.Size]:
 
 
 def _with_shared_steps(state_dict: Any, units: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a parameter that never had a gradient the step of the flat parameter that it joins.
+    """Give the parameters that join one flat parameter the highest of their steps.
 
-    A flat parameter has one step. Trained as one, that parameter would have had zero gradients.
+    It has only one. Trained like that, those that are behind would have had zero gradients.
     """
     state = dict(state_dict["state"])
-    for name, entry in state_dict["state"].items():
-        unit = units.get(name)
-        if unit and not unit.state._use_orig_params and entry.get("step") == 0:
-            steps = [state.get(other, {}).get("step", 0) for other in unit.param_indices]
-            state[name] = {**entry, "step": max(entry["step"], *steps)}
+    for unit in {id(unit): unit for unit in units.values()}.values():
+        names = [name for name in unit.param_indices if "step" in state.get(name, {})]
+        if unit.state._use_orig_params or not names:
+            continue
+        step = max(state[name]["step"] for name in names)
+        if behind := [name for name in names if 0 < state[name]["step"] < step]:
+            warnings.warn(
+                f"A flat parameter has one step count, so {behind} move on to step {int(step)}. "
+                "FSDP(use_orig_params=True) keeps a count for each parameter.",
+                stacklevel=1,
+            )
+        state |= {name: {**state[name], "step": step} for name in names}
     return {**state_dict, "state": state}
 
 
+def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
+    """Give each part of a flat parameter its own ``step`` tensor.
+
+    FSDP1 hands out the same one, in which ``dcp.load`` would leave whichever count it read last.
+    """
+    state_dict = original(**kwargs)
+    if adapter_of(kwargs["optim"]) is not None:
+        for entry in state_dict.get("state", {}).values():
+            if isinstance(entry, dict) and isinstance(entry.get("step"), torch.Tensor):
+                entry["step"] = entry["step"].clone()
+    return state_dict
+
+
 PATCHES = (
+    Patch(FullyShardedDataParallel, "_optim_state_dict_impl", _optim_state_dict_impl),
     Patch(dcp_state_dict, "_init_optim_state", _init_optim_state),
     Patch(dcp_state_dict, "_load_optim_state_dict", _load_optim_state_dict),
     Patch(

@@ -69,11 +69,11 @@ class Adapter(ABC):
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         """View the live moments by portable name. Raise ``ValueError`` on unknown state."""
-        state = self.state(slot)
-        names = self.algorithm.moment_names(slot.group)
-        if state.keys() != {"step", *names}:
-            raise ValueError(f"expected the state {['step', *names]}, but found {list(state)}")
-        return {name: native.tensor_moment(sharding.local(state[name])) for name in names}
+        return {
+            name: native.tensor_moment(sharding.local(value))
+            for name, value in self.state(slot).items()
+            if name != "step"
+        }
 
     def get_step(self, slot: Slot) -> float:
         return float(self.state(slot)["step"])

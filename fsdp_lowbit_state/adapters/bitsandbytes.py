@@ -25,6 +25,8 @@ _ALGORITHMS = {
     "momentum": algorithms.SGD,
     "rmsprop": algorithms.RMSPROP,
 }
+# Clipping the update's norm is all that sets these apart.
+_WITHOUT_CLIPPING = {"lamb": "adam", "lars": "momentum"}
 
 
 class _StepOnShards:
@@ -75,12 +77,14 @@ class BitsAndBytesAdapter(Adapter):
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        name = getattr(optimizer, "optimizer_name", None)
+        name = getattr(optimizer, "optimizer_name", "")
         if name not in _ALGORITHMS:
             raise UnsupportedOptimizerError(
                 f"{type(optimizer).__name__} runs the bitsandbytes kernel {name!r}, but only "
                 f"{sorted(_ALGORITHMS)} are known. Register an adapter for it."
             )
+        if not self.optimizer.args.max_unorm:
+            name = _WITHOUT_CLIPPING.get(name, name)
         self.algorithm = _ALGORITHMS[name]
         if self.algorithm != algorithms.ADEMAMIX:
             self.flags = ADEMAMIX_SETTINGS
@@ -106,6 +110,21 @@ class BitsAndBytesAdapter(Adapter):
     @functools.cached_property
     def _paged_ids(self) -> set[int]:
         return {id(buffer) for buffer in self.optimizer.page_mng.paged_tensors}
+
+
+class PytorchLARSAdapter(Adapter):
+    """The one optimizer of bitsandbytes that is plain torch. Its only state is the momentum."""
+
+    algorithm = algorithms.PYTORCH_LARS
+
+    def allocate(self, slot: Slot) -> None:
+        self.optimizer.state[slot.param]["momentum_buffer"] = torch.zeros_like(slot.param)
+
+    def get_step(self, slot: Slot) -> float:
+        return 1  # all that counts is whether there has been one
+
+    def set_step(self, slot: Slot, step: int) -> None:
+        pass
 
 
 def _in_memory_order(value: Any) -> Any:

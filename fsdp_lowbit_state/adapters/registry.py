@@ -12,6 +12,7 @@ _BUILT_IN = {
     "torch.optim.adam.Adam": "torch_adam:TorchAdamAdapter",
     "torchao.optim.adam._AdamBase": "torchao:TorchAOAdapter",
     "bitsandbytes.optim.optimizer.Optimizer8bit": "bitsandbytes:BitsAndBytesAdapter",
+    "bitsandbytes.optim.lars.PytorchLARS": "bitsandbytes:PytorchLARSAdapter",
 }
 _registered: dict[type, type[Adapter]] = {}
 

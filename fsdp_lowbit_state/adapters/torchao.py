@@ -1,5 +1,6 @@
 """torchao's 8-bit, 4-bit and fp8 Adam and AdamW."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchao.optim.subclass_fp8 import OptimStateFp8
 
 from fsdp_lowbit_state import sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot
+from fsdp_lowbit_state.patching import Patch
 
 _QUANTIZED = (OptimState8bit, OptimState4bit, OptimStateFp8)
 
@@ -25,6 +27,18 @@ for _quantized_class in _QUANTIZED:
     _quantized_class.implements(torch.ops.aten.maximum.default)(_on_dequantized)
 
 
+def _cache_key_with_shard(original: Callable[[DTensor], str], tensor: DTensor) -> str:
+    shard: Any = tensor._local_tensor
+    parts = [shard, *(getattr(shard, name) for name in getattr(shard, "tensor_attrs", ()))]
+    return original(tensor) + repr([(type(x).__name__, x.dtype, tuple(x.shape)) for x in parts])
+
+
+# torchao compiles its step, and torch 2.13 keys the compile cache by a DTensor's global shape
+# alone. A rank would then run the kernel of another rank's uneven shard, or of another bit width.
+if hasattr(DTensor, "_stable_hash_for_caching"):
+    Patch(DTensor, "_stable_hash_for_caching", _cache_key_with_shard).apply()
+
+
 class _Fp32Buffers:
     """Lets bf16 DTensor parameters train.
 
@@ -33,12 +47,13 @@ class _Fp32Buffers:
     """
 
     def _new_buffer(self, p: Tensor, signed: bool) -> Tensor:
-        buffer = super()._new_buffer(p, signed)  # type: ignore[misc]
+        new_buffer = super()._new_buffer  # type: ignore[misc]
         if isinstance(p, DTensor) and p.dtype != torch.float32:
-            shard = sharding.local(buffer)
+            in_fp32 = torch.empty((), dtype=torch.float32, device=p.device)
+            shard = new_buffer(in_fp32.expand(p.to_local().shape), signed)
             if isinstance(shard, _QUANTIZED):
-                return sharding.sharded_like(p, shard.to(torch.float32))
-        return buffer
+                return sharding.sharded_like(p, shard)
+        return new_buffer(p, signed)
 
 
 class TorchAOAdapter(Adapter):

@@ -26,7 +26,7 @@ _context.set_forkserver_preload(
 )
 
 
-def run_ranks(world_size, function, *args, backend="gloo", timeout=120, **kwargs):
+def run_ranks(world_size, function, *args, backend="gloo", timeout=30, **kwargs):
     """Return what ``function`` returned on each rank. Fail as soon as any rank fails."""
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = [], []

@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
     FullStateDictConfig,
@@ -92,10 +98,14 @@ class Full:
         _barrier()
 
     def load(self, run, folder):
-        state = {"model": {}, "optim": {}}
-        if _rank() == 0 or not self.broadcast:
-            state = torch.load(folder / "full.pt", weights_only=True)
-        _set(run, state, self._options(broadcast_from_rank0=self.broadcast))
+        state = torch.load(folder / "full.pt", weights_only=True)
+        if not self.broadcast:
+            return _set(run, state, self._options())
+        # Apart: torch cannot broadcast tied weights to flat parameters, whatever the optimizer.
+        set_model_state_dict(run.model, state["model"], options=self._options())
+        options = self._options(broadcast_from_rank0=True)
+        optim = {} if _rank() else state["optim"]
+        set_optimizer_state_dict(run.model, run.optimizer, optim, options=options)
 
 
 class PerRank:

@@ -45,7 +45,7 @@ class Model(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.odd = Block(hidden=95, gains=32)
-        self.even = Block(hidden=384, gains=3)
+        self.even = Block(hidden=384, gains=256)
         self.frozen = Block(hidden=8, gains=1).requires_grad_(False)
         self.unused = nn.Parameter(torch.randn(64, WIDTH))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
@@ -61,6 +61,14 @@ def _fsdp1(model, device, **options):
     policy = ModuleWrapPolicy([Block])
     device_id = torch.device("cpu") if device == "cpu" else torch.cuda.current_device()
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device_id, **options)
+
+
+def _fsdp1_offload(model, device):
+    if device == "cpu":  # FSDP1 always pins offloaded parameters, and waits for a stream
+        torch.cpu.Stream.synchronize = lambda stream: None
+        torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+    offload = CPUOffload(offload_params=True)
+    return _fsdp1(model.cpu(), device, use_orig_params=True, cpu_offload=offload)
 
 
 def _fsdp2(model, mesh, **options):
@@ -95,9 +103,7 @@ LAYOUTS = {
     "fsdp1-mesh": lambda model, device: _fsdp1(
         model, device, use_orig_params=True, device_mesh=mesh_1d(device)
     ),
-    "fsdp1-offload": lambda model, device: _fsdp1(
-        model.cpu(), device, use_orig_params=True, cpu_offload=CPUOffload(offload_params=True)
-    ),
+    "fsdp1-offload": _fsdp1_offload,
     "fsdp1-hsdp": lambda model, device: _fsdp1(
         model,
         device,

@@ -1,0 +1,30 @@
+"""A stand-in for bitsandbytes' unified memory, which needs a GPU."""
+
+import bitsandbytes.functional as bnb_functional
+import torch
+from bitsandbytes.optim import ademamix, optimizer
+
+
+def use_stand_in_allocator(setattr):
+    """Page on any device, and return the list of the buffers that have been allocated.
+
+    Like the real ones, the buffers are never freed, and prefetching any other tensor fails.
+    """
+    allocated = []
+
+    def get_paged(*shape, dtype, device):
+        buffer = torch.full(shape, 77, dtype=dtype, device=device)
+        buffer.is_paged, buffer.page_deviceid = True, 0
+        allocated.append(buffer)
+        return buffer
+
+    def prefetch_tensor(tensor, to_cpu=False):
+        if not any(tensor.data_ptr() == buffer.data_ptr() for buffer in allocated):
+            raise RuntimeError("invalid argument")
+
+    setattr(bnb_functional, "get_paged", get_paged)
+    setattr(bnb_functional, "fill", torch.Tensor.fill_)
+    setattr(bnb_functional, "prefetch_tensor", prefetch_tensor)
+    for module in (optimizer, ademamix):
+        setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda"))
+    return allocated
