@@ -33,13 +33,15 @@ def to_portable(
     skipped = {"params", *flags, *_TORCH_FLAGS}
     settings: dict[str, Any] = {}
     for key, value in group.items():
+        if key in skipped:
+            continue
         if key in _RATES:
             settings[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         elif key in _NUMBERS:
             settings[key] = float(value)
         elif key == "betas":
             settings[key] = tuple(float(beta) for beta in value)
-        elif key not in skipped and (key != "maximize" or value):
+        elif key != "maximize" or value:
             settings[key] = copy.deepcopy(value)
     if algorithm == ADAM:
         settings["amsgrad"] = bool(group.get("amsgrad", False))

@@ -68,7 +68,7 @@ def _fsdp1_offload(model, device):
         torch.cpu.Stream.synchronize = lambda stream: None
         torch.Tensor.pin_memory = lambda tensor, device=None: tensor
     offload = CPUOffload(offload_params=True)
-    return _fsdp1(model.cpu(), device, use_orig_params=True, cpu_offload=offload)
+    return _fsdp1(model.cpu(), device, use_orig_params=False, cpu_offload=offload)
 
 
 def _fsdp2(model, mesh, **options):

@@ -1,0 +1,35 @@
+"""The examples and the demo run as the docs say."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def output_of(*command):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout
+
+
+def torchrun(ranks, script, *args):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return output_of(*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script, *args)
+
+
+@pytest.mark.parametrize("script", ["fsdp1.py", "fsdp2.py"])
+def test_an_example_resumes_on_another_number_of_ranks(script, tmp_path):
+    assert "steps 0 to 10" in torchrun(2, script, tmp_path / "checkpoint")
+    assert "steps 10 to 20" in torchrun(1, script, tmp_path / "checkpoint")
+
+
+def test_the_demo():
+    lines = output_of(EXAMPLES / "demo.py", "--steps", 10).splitlines()
+    assert any("on 2 ranks" in line and "bit for bit" in line for line in lines)
