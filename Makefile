@@ -17,7 +17,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -7,13 +7,21 @@ import warnings
 from pathlib import Path
 
 import core
+import frameworks
 import torch
 import torch.distributed as dist
 from harness import DEVICE
 
 BENCHMARKS = {
     function.__name__: function
-    for function in (core.codecs, core.stock_dcp, core.step, core.memory, core.fsdp1_memory)
+    for function in (
+        core.codecs,
+        core.stock_dcp,
+        core.step,
+        core.memory,
+        core.fsdp1_memory,
+        frameworks.frameworks,
+    )
 }
 
 

@@ -8,12 +8,15 @@ from fsdp_lowbit_state.errors import InvalidStateError, LowBitStateError, Unsupp
 if TYPE_CHECKING:
     from fsdp_lowbit_state.adapters import Adapter, register_adapter
     from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+    from fsdp_lowbit_state.integrations.switch import disable, enable
 
 __all__ = [
     "Adapter",
     "InvalidStateError",
     "LowBitStateError",
     "UnsupportedOptimizerError",
+    "disable",
+    "enable",
     "make_fsdp_checkpointable",
     "register_adapter",
 ]
@@ -21,6 +24,8 @@ __all__ = [
 # Resolved on first use, since importing DCP takes a second.
 _MODULES = {
     "Adapter": "adapters",
+    "disable": "integrations.switch",
+    "enable": "integrations.switch",
     "make_fsdp_checkpointable": "checkpointable",
     "register_adapter": "adapters",
 }

@@ -63,7 +63,8 @@ def adapter_of(optimizer: Any) -> Adapter | None:
 def layers(optimizer: Any) -> Iterator[Any]:
     """Yield ``optimizer`` and whatever it wraps, outermost first."""
     yield optimizer
-    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+    inner = getattr(optimizer, "optimizer", None)
+    if isinstance(optimizer, Optimizer) and isinstance(inner, Optimizer):
         yield from layers(inner)
 
 

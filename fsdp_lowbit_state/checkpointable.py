@@ -1,5 +1,7 @@
 """`make_fsdp_checkpointable`, and the checks by which it refuses state that it cannot carry."""
 
+import importlib
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -7,11 +9,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from fsdp_lowbit_state import attach, native, portable, sharding, torch_patches
+from fsdp_lowbit_state import attach, native, portable, sharding
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 
 OptimizerT = TypeVar("OptimizerT")
+
+# Our module with the patches for each library, which apply if the program has imported it.
+_AMENDMENTS = {
+    "torch": "torch_patches",
+    "accelerate": "integrations.accelerate",
+    "transformers.trainer": "integrations.transformers",
+}
 
 
 def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
@@ -36,7 +45,7 @@ def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
 
     if match := attach.match_of(inner):
         attach.attach(optimizer, match)
-        torch_patches.install()
+        _amend_libraries()
     if not any(isinstance(hook, _Watch) for hook in inner._optimizer_step_post_hooks.values()):
         inner.register_step_post_hook(_Watch())
         if match is None:
@@ -44,21 +53,32 @@ def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
     return optimizer
 
 
+def _amend_libraries() -> None:
+    for library, module in _AMENDMENTS.items():
+        if library in sys.modules:
+            for patch in importlib.import_module(f"{__package__}.{module}").PATCHES:
+                patch.apply()
+
+
 def _check_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
     # As torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer do.
-    delegates = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-    if not hasattr(optimizer, "state") or any(map(_is_low_bit, delegates)):
+    members = tree_leaves({k: v for k, v in vars(optimizer).items() if k != "state"})
+    if not hasattr(optimizer, "state") or any(map(_is_unprotected, members)):
         raise UnsupportedOptimizerError(
             f"Cannot checkpoint {name}: it keeps its state in other optimizers, in a layout of its "
-            "own. Use the inner optimizer directly, and let FSDP shard it or offload it to the CPU."
+            "own. Pass the inner optimizers to make_fsdp_checkpointable and checkpoint those, and "
+            "leave sharding and CPU offload to FSDP."
         )
 
 
-def _is_low_bit(optimizer: Optimizer) -> bool:
-    match = attach.match_of(optimizer)
+def _is_unprotected(member: Any) -> bool:
+    """Whether this is a low-bit optimizer that has not been made checkpointable."""
+    if not isinstance(member, Optimizer) or isinstance(member, attach.Checkpointable):
+        return False
+    match = attach.match_of(member)
     return match is not None and match.library_class is not torch.optim.Adam
 
 

@@ -15,6 +15,7 @@ from fsdp_lowbit_state.codecs import Codec
 # more work per kernel launch, and the chunk bounds the memory that we take from it.
 CPU_CHUNK = 1 << 20
 ACCELERATOR_CHUNK = 1 << 22
+_MAX_BLOCKS = 1 << 18  # encoding also takes memory for each block, which counts if they are tiny
 
 
 class Moment(ABC):
@@ -39,13 +40,13 @@ class Moment(ABC):
         With ``keep_positive``, the values are not negative and none may be rounded to zero.
         """
 
-    def chunks(self, device: torch.device, alignment: int = 1) -> Iterator[tuple[int, Tensor]]:
-        """Yield ``(start, values)`` in pieces that suit work on ``device``.
-
-        Each ``start`` is a multiple of ``alignment``.
-        """
+    def chunks(
+        self, device: torch.device, codec: Codec | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield ``(start, values)`` in pieces that suit work on ``device`` with ``codec``."""
         size = CPU_CHUNK if self.device.type == device.type == "cpu" else ACCELERATOR_CHUNK
-        size = max(size // alignment, 1) * alignment
+        if codec is not None:
+            size = min(max(size // codec.alignment, 1), _MAX_BLOCKS) * codec.alignment
         numel = self.shape.numel()
         for start in range(0, numel, size):
             yield start, self.read(start, min(start + size, numel))
@@ -121,7 +122,7 @@ class QuantizedMoment(Moment):
                 flat.copy_(source._flat_codes)
                 self.scales.copy_(source.scales)
                 return
-            for start, values in source.chunks(self.device, self.codec.alignment):
+            for start, values in source.chunks(self.device, self.codec):
                 values = values.to(self.device, torch.float32).contiguous()
                 codes, scales = self.codec.encode(values, keep_positive=keep_positive)
                 code_bytes, blocks = self._locate(start, start + len(values))

@@ -23,7 +23,8 @@ _FP8_CODEBOOK = tuple(torch.arange(256, device="cpu").to(torch.uint8).view(_FP8)
 BNB_NESTED_KEY = "__bnb_optimizer_quant_state__"
 _BNB_BLOCK_SIZES = (256, 2048)  # since 0.44, and before
 _BNB_KEYS = {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "max1", "max2"}
-_BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2"}  # each step writes them before it reads
+# Each step writes these before it reads them, or they belong to features that have been removed.
+_BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2", "gnorm_vec"}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -85,18 +86,27 @@ def guess_bnb_algorithm(
 
 
 def bnb_moments(
-    state: Mapping[str, Any], algorithm: Algorithm, device: torch.device
+    state: Mapping[str, Any], algorithm: Algorithm, device: torch.device, *, is_live: bool = False
 ) -> dict[str, Moment]:
     """View the moments in the flat ``state`` of a parameter on ``device``."""
     if unknown := sorted(state.keys() - _BNB_KEYS - _BNB_SCRATCH_KEYS):
         raise ValueError(f"it has state that no adapter can read: {unknown}")
+    if device.type not in ("cpu", "meta"):
+        state = {key: _in_memory_order(value) for key, value in state.items()}
     buffers = [_bnb_buffer(state, n) for n in "12" if f"state{n}" in state]
     if algorithm == algorithms.ADEMAMIX:
-        buffers[:1] = _split_ademamix(*buffers[0], device)
+        buffers[:1] = _split_ademamix(*buffers[0], device.type == "cuda" if is_live else None)
     return {
         name: _bnb_moment(*buffer)
         for name, buffer in zip(algorithm.moment_names({}), buffers, strict=False)
     }
+
+
+def _in_memory_order(value: Any) -> Any:
+    """GPU kernels ignore the strides that a buffer inherits from a channels-last parameter."""
+    if not isinstance(value, Tensor) or value.is_contiguous():
+        return value
+    return torch.as_strided(value, (value.numel(),), (1,)).view(value.shape)
 
 
 # The values or the codes; and for codes, their scales and codebook.
@@ -119,9 +129,9 @@ def _bnb_buffer(state: Mapping[str, Any], n: str) -> _Buffer:
 
 
 def _split_ademamix(
-    data: Tensor, scales: Tensor | None, codebook: Tensor | None, device: torch.device
+    data: Tensor, scales: Tensor | None, codebook: Tensor | None, is_cuda: bool | None
 ) -> list[_Buffer]:
-    """AdEMAMix stacks its two first moments in one buffer."""
+    """AdEMAMix stacks its two first moments in one buffer. A file does not say ``is_cuda``."""
     if data.shape[:1] != (2,) or (scales is not None and scales.shape[:-1] != (2,)):
         raise ValueError("state1 does not hold AdEMAMix's two first moments")
     if scales is None:
@@ -130,12 +140,10 @@ def _split_ademamix(
     # The CUDA kernel looks for the second moment's scales at `numel // 256`. If the last block
     # is short, that is one place earlier than on the CPU, and the very last scale stays zero.
     tail = numel % _BNB_BLOCK_SIZES[0]
-    is_shifted = (
-        tail > 0
-        and scales[1, -1] == 0
-        and (device.type == "cuda" or len(data[1].reshape(-1)[-tail:].unique()) > 1)
-    )
-    start = blocks - 1 if is_shifted else blocks
+    if tail and is_cuda is None:
+        tail_is_used = scales[0, -1] != 0 or len(data[1].reshape(-1)[-tail:].unique()) > 1
+        is_cuda = bool(scales[1, -1] == 0 and tail_is_used)
+    start = blocks - 1 if tail and is_cuda else blocks
     slow_scales = scales.view(-1)[start : start + blocks]
     return [(data[0], scales[0], codebook), (data[1], slow_scales, codebook)]
 

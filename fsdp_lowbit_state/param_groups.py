@@ -5,7 +5,8 @@ the keys that torch and torchao have in common, which lets their own checkpoints
 """
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from fsdp_lowbit_state.algorithms import ADAM, Algorithm
 
-_TORCH_FLAGS = frozenset(
-    {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
+# What describes the optimizer at hand, rather than the run.
+_NEVER_SAVED = frozenset(
+    {"params", "param_names"}
+    | {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 )
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
 ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
@@ -30,14 +33,14 @@ def to_portable(
     group: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
 ) -> dict[str, Any]:
     """Copy the settings of a live group: everything but ``params`` and the flags."""
-    skipped = {"params", *flags, *_TORCH_FLAGS}
+    skipped = flags | _NEVER_SAVED
     settings: dict[str, Any] = {}
     for key, value in group.items():
         if key in skipped:
             continue
         if key in _RATES:
             settings[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
-        elif key in _NUMBERS:
+        elif key in _NUMBERS and _is_number(value):
             settings[key] = float(value)
         elif key == "betas":
             settings[key] = tuple(float(beta) for beta in value)
@@ -57,8 +60,7 @@ def from_portable(
         ValueError: The settings are damaged, or are those of another algorithm.
     """
     _check_same_algorithm(saved, live, algorithm)
-    kept = {"params", "amsgrad", "maximize", *flags, *_TORCH_FLAGS}
-    kept |= {"param_names"} & live.keys()
+    kept = {"amsgrad", "maximize"} | flags | _NEVER_SAVED
     if ADEMAMIX_SETTINGS.issubset(saved):
         kept |= ADEMAMIX_SETTINGS - live.keys()
 
@@ -69,7 +71,7 @@ def from_portable(
         if key == "betas" and key in live:
             pairs = zip(value, live[key], strict=True)
             updates[key] = tuple(_number_like(key, beta, like) for beta, like in pairs)
-        elif key in _RATES + _NUMBERS and key in live:
+        elif key in (*_RATES, *_NUMBERS, "alpha") and _is_number(live.get(key)):
             updates[key] = _number_like(key, value, live[key])
         elif key in _RATES:
             # The scheduler does not exist yet. It had either copied `lr`, or put a float here.
@@ -78,6 +80,16 @@ def from_portable(
         else:
             updates[key] = copy.deepcopy(value)
     return updates
+
+
+def update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, Any]]) -> None:
+    """Apply what `from_portable` returned. Groups that shared a tensor go on sharing one."""
+    tensors: dict[tuple[Any, float], Tensor] = {}
+    for group, settings in zip(groups, updates, strict=True):
+        for key, value in settings.items():
+            if key in _RATES and isinstance(group.get(key), Tensor):
+                value = tensors.setdefault((group[key], float(value)), value)
+            group[key] = value
 
 
 def _check_same_algorithm(
@@ -100,8 +112,11 @@ def _check_same_algorithm(
         )
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
 def _number_like(key: str, value: Any, like: Any) -> float | Tensor:
-    is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-    if not is_number or not abs(float(value)) < float("inf"):
+    if not _is_number(value) or not math.isfinite(value):
         raise ValueError(f"expected a finite {key}, but found {value!r}. Load another checkpoint.")
     return torch.full_like(like, float(value)) if isinstance(like, Tensor) else float(value)

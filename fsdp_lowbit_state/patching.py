@@ -1,8 +1,9 @@
 """Wraps a function of another library, where that library offers no hook."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -25,3 +26,19 @@ class Patch:
 
         is_static = isinstance(self._replaced, staticmethod)
         setattr(self._owner, self._name, staticmethod(patched) if is_static else patched)
+
+    def undo(self) -> None:
+        if self._replaced is not None:
+            setattr(self._owner, self._name, self._replaced)
+            self._replaced = None
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the duration of a block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

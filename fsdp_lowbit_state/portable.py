@@ -47,8 +47,7 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
     """Check all of ``state_dict``, and only then replace the optimizer's state with it."""
     saved = saved_state.read(adapter, state_dict)
     optimizer = adapter.optimizer
-    for group, settings in zip(optimizer.param_groups, saved.settings, strict=True):
-        group.update(settings)
+    param_groups.update(optimizer.param_groups, saved.settings)
     for slot, entry in saved.entries:
         restore(adapter, slot, entry)
     for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
@@ -65,11 +64,11 @@ def whole_state_dict(
     Args:
         shapes: The whole shape of each parameter. State under any other key is passed on as it is.
     """
-    groups = saved_state.saved_groups(adapter, state_dict)
+    groups = saved_state.matching_groups(adapter, state_dict)
     state = dict(state_dict["state"])
     for group, live_group in zip(groups, adapter.optimizer.param_groups, strict=True):
         for name in group["params"]:
-            if not state.get(name) or name not in shapes:
+            if name not in state or name not in shapes:
                 continue
             param = torch.empty(shapes[name], device="meta")
             with saved_state.naming(name, param.shape):
@@ -119,14 +118,11 @@ def restore(adapter: Adapter, slot: Slot, entry: saved_state.Entry | None) -> No
 
 
 def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:
-    dtype = _portable_dtype(slot.param)
     if adapter.state(slot):
-        moments = live_moments(adapter, slot)
+        dtype, moments = _portable_dtype(slot.param), live_moments(adapter, slot)
         step, shards = adapter.get_step(slot), {k: to_host(m, dtype) for k, m in moments.items()}
     else:
-        shape = sharding.local(slot.param).shape
-        names = adapter.algorithm.moment_names(slot.group)
-        step, shards = 0, {name: host_zeros(shape, dtype) for name in names}
+        step, shards = 0, _zeros(adapter, slot.group, slot.param)
     return {"step": _step_tensor(step)} | {
         name: sharding.sharded_like(slot.param, shard) for name, shard in shards.items()
     }
@@ -138,10 +134,14 @@ def _as_portable(moment: Moment) -> Tensor:
     return to_host(moment, torch.float32)
 
 
-def _no_state(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> saved_state.Entry:
+def _zeros(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
     shape, dtype = sharding.local(param).shape, _portable_dtype(param)
-    names = adapter.algorithm.moment_names(group)
-    return saved_state.Entry(0, {name: PlainMoment(host_zeros(shape, dtype)) for name in names})
+    return {name: host_zeros(shape, dtype) for name in adapter.algorithm.moment_names(group)}
+
+
+def _no_state(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> saved_state.Entry:
+    zeros = _zeros(adapter, group, param)
+    return saved_state.Entry(0, {name: PlainMoment(values) for name, values in zeros.items()})
 
 
 def _portable_dtype(param: Tensor) -> torch.dtype:

@@ -40,7 +40,7 @@ class SavedState(NamedTuple):
 
 def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
     """Match ``state_dict`` to this rank's shards, or raise `InvalidStateError`."""
-    groups = saved_groups(adapter, state_dict)
+    groups = matching_groups(adapter, state_dict)
     sizes = [len(group["params"]) for group in adapter.optimizer.param_groups]
     if (saved_sizes := [len(group["params"]) for group in groups]) != sizes:
         raise InvalidStateError(
@@ -71,7 +71,7 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
     return SavedState(read_settings(adapter, groups), entries, extras)
 
 
-def saved_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any]]:
+def saved_groups(state_dict: Any) -> Sequence[Mapping[str, Any]]:
     """Return the groups of ``state_dict``, having checked its outline."""
     if not isinstance(state_dict, Mapping):
         raise InvalidStateError(f"Expected a state dict, but found a {type(state_dict).__name__}.")
@@ -85,6 +85,11 @@ def saved_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any
             "Expected an optimizer's state dict, with 'state' and a list of 'param_groups', but "
             f"found the keys {list(state_dict)[:8]}. Pass the optimizer's part of the checkpoint."
         )
+    return groups
+
+
+def matching_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any]]:
+    groups = saved_groups(state_dict)
     if len(groups) != (expected := len(adapter.optimizer.param_groups)):
         raise InvalidStateError(
             f"The optimizer has {expected} parameter groups, but the state dict has "

@@ -3,10 +3,11 @@
 Each amendment applies to `Checkpointable` optimizers alone. Any other gets torch's function.
 """
 
+import contextlib
 import dataclasses
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fsdp_lowbit_state import native, param_groups, portable
 from fsdp_lowbit_state.adapters.base import Adapter, slots
 from fsdp_lowbit_state.attach import adapter_of
 from fsdp_lowbit_state.collective import failing_together
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.patching import Patch, replaced
 
 
 def _init_optim_state(original: Callable[..., None], optim: Any) -> None:
@@ -39,7 +40,7 @@ def _load_optim_state_dict(
 
     It would unflatten by the keys of the live state, and so silently drop what it does not find
     there. And it would pour a full state dict into a template, whose values then stand in for any
-    moment that is missing or has another name.
+    moment that is missing or has another name. And it would skip the state of frozen parameters.
     """
     for optimizer in optimizers:
         adapter = adapter_of(optimizer)
@@ -49,13 +50,31 @@ def _load_optim_state_dict(
         own, options = state_dict, dataclasses.replace(info, flatten_optimizer_state_dict=False)
         if own and "state" not in own:
             own = _unflatten(own, adapter, info.fqn_param_mapping)
-        if info.broadcast_from_rank0 and not info.fsdp_modules:
-            with failing_together():
-                own = _checked_for_broadcast(model, own, adapter, info)
-        elif not info.fsdp_modules:
-            # We cut our shards out of whole tensors ourselves, which keeps them off the GPU.
-            options.full_state_dict = False
-        original(model, (optimizer,), own, options)
+        with thawed(optimizer, info.fqn_param_mapping, _names_with_state(own, info)):
+            if info.broadcast_from_rank0 and not info.fsdp_modules:
+                with failing_together():
+                    own = _checked_for_broadcast(model, own, adapter, info)
+            elif not info.fsdp_modules:
+                # We cut our shards out of whole tensors ourselves, which keeps them off the GPU.
+                options.full_state_dict = False
+            original(model, (optimizer,), own, options)
+
+
+@contextlib.contextmanager
+def thawed(optimizer: Any, names_of: Any, with_state: set[str]) -> Iterator[None]:
+    """Have frozen parameters that have saved state pass for trainable, so that it is loaded."""
+    with contextlib.ExitStack() as stack:
+        for slot in slots(optimizer):
+            if not slot.param.requires_grad and not with_state.isdisjoint(names_of[slot.param]):
+                stack.enter_context(replaced(slot.param, "requires_grad", True))
+        yield
+
+
+def _names_with_state(state_dict: Any, info: Any) -> set[str]:
+    names = [{name for name, entry in (state_dict or {}).get("state", {}).items() if entry}]
+    if info.broadcast_from_rank0:
+        dist.broadcast_object_list(names, src=0)
+    return names[0]
 
 
 def _checked_for_broadcast(model: nn.Module, state_dict: Any, adapter: Adapter, info: Any) -> Any:
@@ -101,8 +120,9 @@ def _optim_state_dict_to_load_impl(
     """
     if (adapter := adapter_of(kwargs.get("optim"))) is not None:
         units, group = _get_fqn_to_fsdp_param_info(model), kwargs.get("group")
-        with failing_together(group):
-            if not kwargs.get("rank0_only") or dist.get_rank(group) == 0:
+        rank0_only = kwargs.get("rank0_only", False)
+        with failing_together(group) if rank0_only else contextlib.nullcontext():
+            if not rank0_only or dist.get_rank(group) == 0:
                 if kwargs.get("full_state_dict", True):
                     shapes = _whole_shapes(units)
                     optim_state_dict = portable.whole_state_dict(adapter, optim_state_dict, shapes)
@@ -124,7 +144,7 @@ def _with_shared_steps(state_dict: Any, units: Mapping[str, Any]) -> dict[str, A
     It has only one. Trained like that, those that are behind would have had zero gradients.
     """
     state = dict(state_dict["state"])
-    for unit in {id(unit): unit for unit in units.values()}.values():
+    for unit in _each(units):
         names = [name for name in unit.param_indices if "step" in state.get(name, {})]
         if unit.state._use_orig_params or not names:
             continue
@@ -140,16 +160,30 @@ def _with_shared_steps(state_dict: Any, units: Mapping[str, Any]) -> dict[str, A
 
 
 def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """Give each part of a flat parameter its own ``step`` tensor.
+    """Let FSDP1 gather for an optimizer that has only some of a unit's parameters.
 
-    FSDP1 hands out the same one, in which ``dcp.load`` would leave whichever count it read last.
+    Also give each part of a flat parameter its own ``step``. FSDP1 hands out one tensor, in which
+    ``dcp.load`` would leave whichever count it read last.
     """
-    state_dict = original(**kwargs)
-    if adapter_of(kwargs["optim"]) is not None:
-        for entry in state_dict.get("state", {}).values():
-            if isinstance(entry, dict) and isinstance(entry.get("step"), torch.Tensor):
-                entry["step"] = entry["step"].clone()
+    if adapter_of(kwargs["optim"]) is None:
+        return original(**kwargs)
+    own = {slot.param for slot in slots(kwargs["optim"]) if slot.param.requires_grad}
+    with contextlib.ExitStack() as stack:
+        for unit in _each(_get_fqn_to_fsdp_param_info(kwargs["model"])):
+            params = set(unit.handle.flat_param._params or ())
+            for param in params - own if params & own else ():
+                # FSDP1 accepts that a parameter has no state only if it is frozen.
+                stack.enter_context(replaced(param, "requires_grad", False))
+        state_dict = original(**kwargs)
+    for entry in state_dict.get("state", {}).values():
+        if isinstance(entry, dict) and isinstance(entry.get("step"), torch.Tensor):
+            entry["step"] = entry["step"].clone()
     return state_dict
+
+
+def _each(units: Mapping[str, Any]) -> Iterable[Any]:
+    """FSDP1's units, once each, from its mapping of parameter names to them."""
+    return {id(unit): unit for unit in units.values()}.values()
 
 
 PATCHES = (
@@ -160,8 +194,3 @@ PATCHES = (
         FullyShardedDataParallel, "_optim_state_dict_to_load_impl", _optim_state_dict_to_load_impl
     ),
 )
-
-
-def install() -> None:
-    for patch in PATCHES:
-        patch.apply()

@@ -81,7 +81,7 @@ def test_damaged_groups(spoil, message):
         (_poke("absmax1", torch.nan), "holds NaN"),
         (_change("absmax2", lambda x: x[:-1]), "191 scales do not describe"),
         (lambda state: state.pop("qmap1"), "qmap1 or absmax1 is missing"),
-        (lambda state: state.update(gnorm_vec=torch.zeros(100)), "gnorm_vec"),
+        (lambda state: state.update(projector=torch.zeros(100)), "projector"),
     ],
 )
 def test_damaged_codes(spoil, message):

@@ -64,10 +64,11 @@ def test_a_shard_gets_the_update_of_a_plain_tensor(device):
 
 def resume_with_an_override(layout, folder):
     def build(seed):
-        run = Run(Setup("bnb.AdamW8bit", layout), seed)
+        run = Run(Setup("bnb.AdamW8bit", layout, wrap=False), seed)
         manager = bnb.optim.GlobalOptimManager.get_instance()
         manager.initialize()
         manager.register_module_override(run.model.embed, "weight", {"optim_bits": 32})
+        make_fsdp_checkpointable(run.optimizer)
         return run
 
     saving = build(seed=0).train(3)
@@ -80,6 +81,12 @@ def resume_with_an_override(layout, folder):
     assert resumed.optimizer.state[resumed.model.embed.weight]["state1"].dtype == torch.float32
     assert resumed.optimizer.state[resumed.model.even.up.weight]["state1"].dtype == torch.uint8
     assert torch.equal(resumed.train(3).weights(), expected)
+
+    validated = build(seed=1)
+    with torch.no_grad():  # leaves FSDP2's root unsharded
+        validated.model(torch.zeros(1, 1, dtype=torch.long))
+    validated.optimizer.load_state_dict(resumed.optimizer.state_dict())
+    assert allocation(validated.optimizer) == allocation(resumed.optimizer)
 
 
 @pytest.mark.parametrize("layout", ["single", "fsdp2"])

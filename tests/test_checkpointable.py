@@ -43,6 +43,8 @@ def test_the_public_names():
         "InvalidStateError",
         "LowBitStateError",
         "UnsupportedOptimizerError",
+        "disable",
+        "enable",
         "make_fsdp_checkpointable",
         "register_adapter",
     ]
@@ -86,7 +88,8 @@ def test_portable_state_is_what_the_library_decodes(name, device):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_adam_has_the_same_portable_groups(name):
-    group = make_fsdp_checkpointable(OPTIMIZERS[name](matrix())).state_dict()["param_groups"][0]
+    named = [("weight", *matrix())]
+    group = make_fsdp_checkpointable(OPTIMIZERS[name](named)).state_dict()["param_groups"][0]
     assert {key: type(value) for key, value in group.items()} == {
         "lr": torch.Tensor,
         "betas": tuple,
@@ -252,6 +255,13 @@ def test_a_scheduler_that_also_moves_the_betas(name):
             assert type(target.param_groups[0][key]) is type(value) or key == "weight_decay"
 
 
+def test_groups_that_share_a_rate_go_on_sharing_it():
+    groups = [{"params": matrix()}, {"params": matrix()}]
+    optimizer = make_fsdp_checkpointable(AdamW8bit(groups, lr=torch.tensor(0.5)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.param_groups[0]["lr"] is optimizer.param_groups[1]["lr"]
+
+
 def test_a_compiled_torch_step():
     def train(wrap):
         torch.manual_seed(0)
@@ -401,6 +411,12 @@ def wrap_zero():
 
 
 def test_a_low_bit_optimizer_inside_another_is_refused():
+    combined = torch.optim.SGD(matrix())
+    combined.optimizers = [AdamW8bit(matrix())]
+    with pytest.raises(UnsupportedOptimizerError, match="in other optimizers"):
+        make_fsdp_checkpointable(combined)
+    make_fsdp_checkpointable(combined.optimizers[0])
+    make_fsdp_checkpointable(combined)
     run_ranks(1, wrap_zero)
 
 

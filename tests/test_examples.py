@@ -24,7 +24,9 @@ def torchrun(ranks, script, *args):
     return output_of(*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script, *args)
 
 
-@pytest.mark.parametrize("script", ["fsdp1.py", "fsdp2.py"])
+@pytest.mark.parametrize(
+    "script", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"demo.py"})
+)
 def test_an_example_resumes_on_another_number_of_ranks(script, tmp_path):
     assert "steps 0 to 10" in torchrun(2, script, tmp_path / "checkpoint")
     assert "steps 10 to 20" in torchrun(1, script, tmp_path / "checkpoint")

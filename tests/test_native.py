@@ -78,7 +78,7 @@ def test_a_single_process_checkpoint_moves_to_fsdp(name, layout, tmp_path):
 def old_bitsandbytes_state(block_size):
     """As releases before 0.44 wrote it: flat, in other blocks, and claiming to be paged."""
     torch.manual_seed(0)
-    state, values = {"step": 7}, []
+    state, values = {"step": 7, "gnorm_vec": torch.zeros(100)}, []
     for n, signed in (("1", True), ("2", False)):
         codebook = bnb.functional.create_linear_map(signed)
         codes, scales = torch.ops.bitsandbytes.quantize_blockwise(
@@ -123,6 +123,12 @@ def test_ademamix_scales_where_the_cuda_kernel_puts_them():
     block_starts = torch.arange(numel) // 256 * 256
     expected = codebook[codes[1].long()] * scales.view(-1)[(numel + block_starts) // 256]
     assert torch.equal(moments.to_host(slow, torch.float32), expected)
+
+    # From the CPU, where a last block without gradients also leaves the last scale at zero.
+    codes[:, -100:], scales[:, -1] = 0, 0
+    on_gpu = torch.device("cuda")
+    slow = native.bnb_moments(state, algorithms.ADEMAMIX, on_gpu)["ademamix_exp_avg_slow"]
+    assert torch.equal(slow.scales, scales[1])
 
 
 @pytest.mark.parametrize("name", ["torch.AdamW", "ao.AdamW8bit", "bnb.AdamW8bit"])

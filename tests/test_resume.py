@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from fsdp_lowbit_state import make_fsdp_checkpointable
 from support.optimizers import KINDS, OPTIMIZERS
 from support.ranks import run_ranks
 from support.resume import check_resume
-from support.training import Setup
+from support.routes import ROUTES
+from support.training import Run, Setup
 
 GENERIC = ["dcp", "dcp-flatten", "dcp-offload", "full", "full-flatten", "broadcast"]
 FSDP1 = ["fsdp1-sharded", "fsdp1-full", "fsdp1-rank0", "per-rank"]
@@ -100,3 +104,44 @@ def test_saving_before_the_first_step_or_after_one_at_rate_zero(layout, at, devi
 def test_compiled_steps(name, layout, dtype, device, tmp_path):
     setup = Setup(name, layout, dtype, device)
     run_ranks(2, check_resume, setup, "dcp", tmp_path, compiled=True, timeout=600)
+
+
+def freeze_for_a_while(layout, route, folder):
+    def run_with_even_frozen(seed, steps):
+        run = Run(Setup("bnb.AdamW8bit", layout), seed).train(steps)
+        run.model.even.requires_grad_(False)
+        return run
+
+    saving, resumed = run_with_even_frozen(0, 2), run_with_even_frozen(1, 0)
+    ROUTES[route].save(saving, folder)
+    ROUTES[route].load(resumed, folder)
+    resumed.scheduler.load_state_dict(saving.scheduler.state_dict())
+    assert not any(param.requires_grad for param in resumed.model.even.parameters())
+    for run in (saving, resumed):
+        run.model.even.requires_grad_(True)
+    assert torch.equal(resumed.train(2).weights(), saving.train(2).weights())
+
+
+@pytest.mark.parametrize("route", ["full", "broadcast", "per-rank"])
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_a_parameter_that_was_frozen_midway_keeps_its_state(layout, route, tmp_path):
+    run_ranks(2, freeze_for_a_while, layout, route, tmp_path)
+
+
+def load_on_a_subgroup():
+    group = torch.distributed.new_group([0, 1])
+    if torch.distributed.get_rank() < 2:
+        model = FSDP(torch.nn.Linear(128, 128), group, device_id=torch.device("cpu"))
+        optimizer = make_fsdp_checkpointable(OPTIMIZERS["bnb.AdamW8bit"](model.parameters()))
+        model(torch.ones(128)).sum().backward()
+        optimizer.step()
+        before = optimizer.state_dict()
+        config = FullOptimStateDictConfig(offload_to_cpu=False)
+        with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config):
+            saved = FSDP.optim_state_dict(model, optimizer, group=group)
+            optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved))
+        torch.testing.assert_close(optimizer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_fsdp1_on_some_of_the_ranks():
+    run_ranks(3, load_on_a_subgroup)

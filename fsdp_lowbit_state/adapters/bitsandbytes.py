@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state import algorithms, native
-from fsdp_lowbit_state.adapters.base import Adapter, Slot
+from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.param_groups import ADEMAMIX_SETTINGS
@@ -88,20 +88,31 @@ class BitsAndBytesAdapter(Adapter):
         self.algorithm = _ALGORITHMS[name]
         if self.algorithm != algorithms.ADEMAMIX:
             self.flags = ADEMAMIX_SETTINGS
-        self._has_found_overrides = False
+        self._has_checked_overrides = False
+        self._note_overrides()
+
+    def _note_overrides(self) -> None:
+        """Remember which parameters the modules' overrides are for, whenever that can be seen.
+
+        After a forward pass without a backward, FSDP2 leaves other parameters in its modules.
+        """
+        self._overrides = vars(self.optimizer).setdefault("_overrides_by_index", {})
+        triples = self.optimizer.mng.module_weight_config_triple
+        if configs := {getattr(module, name): config for module, name, config in triples}:
+            found = [slot for slot in slots(self.optimizer) if slot.param in configs]
+            self._overrides |= {slot.index: configs[slot.param] for slot in found}
 
     def allocate(self, slot: Slot) -> None:
-        if not self._has_found_overrides:
+        if not self._has_checked_overrides:
             # Otherwise only the first step looks, when a 32-bit override would come too late.
             self.optimizer.check_overrides()
-            self._has_found_overrides = True
+            self._has_checked_overrides = True
+        if slot.index in self._overrides:
+            self.optimizer.mng.pid2config[id(slot.param)] = self._overrides[slot.index]
         self.optimizer.init_state(slot.group, slot.param, slot.group_index, slot.index_in_group)
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
-        state = self.state(slot)
-        if slot.param.device.type != "cpu":
-            state = {key: _in_memory_order(value) for key, value in state.items()}
-        return native.bnb_moments(state, self.algorithm, slot.param.device)
+        return native.bnb_moments(self.state(slot), self.algorithm, slot.param.device, is_live=True)
 
     def can_free(self, slot: Slot) -> bool:
         # `is_paged` is no evidence: it survives `torch.save` on what is then an ordinary tensor.
@@ -125,10 +136,3 @@ class PytorchLARSAdapter(Adapter):
 
     def set_step(self, slot: Slot, step: int) -> None:
         pass
-
-
-def _in_memory_order(value: Any) -> Any:
-    """GPU kernels ignore the strides that a buffer inherits from a channels-last parameter."""
-    if not isinstance(value, Tensor) or value.is_contiguous():
-        return value
-    return torch.as_strided(value, (value.numel(),), (1,)).view(value.shape)

@@ -42,6 +42,13 @@ BITSANDBYTES = {
 }
 OPTIMIZERS = TORCH | TORCHAO | BITSANDBYTES
 
+# These have no adapter.
+ORDINARY = {
+    "torch.SGD": torch.optim.SGD,
+    "torch.SGD-momentum": partial(torch.optim.SGD, momentum=0.9),
+    "torch.NAdam": torch.optim.NAdam,
+}
+
 # One for each way of storing moments, and the control.
 KINDS = ["torch.AdamW", "ao.AdamW8bit", "ao.AdamW4bit", "ao.AdamWFp8", "bnb.AdamW8bit"]
 

@@ -16,12 +16,19 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "bitsandbytes",
+        "datasets",
         "fsdp_lowbit_state.checkpointable",
+        "lightning",
+        "peft",
         "pytest",
         "torch._dynamo",
         "torch._inductor.compile_fx",
         "torch.distributed.tensor.parallel",
         "torchao.optim",
+        "transformers.models.llama.modeling_llama",
+        "transformers.trainer",
+        "trl.trainer.dpo_trainer",
+        "trl.trainer.sft_trainer",
     ]
 )
 

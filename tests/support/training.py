@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import OPTIMIZERS
+from support.optimizers import OPTIMIZERS, ORDINARY
 
 VOCABULARY, WIDTH = 67, 128
 
@@ -142,7 +142,7 @@ class Run:
             {"params": [p for name, p in named if "even" not in name], "weight_decay": 0.1},
             {"params": [p for name, p in named if "even" in name], "weight_decay": 0, "lr": 3e-3},
         ]
-        self.optimizer = OPTIMIZERS[setup.optimizer](groups, lr=1e-2)
+        self.optimizer = (OPTIMIZERS | ORDINARY)[setup.optimizer](groups, lr=1e-2)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda i: i / (i + 1))
         if setup.wrap:
             make_fsdp_checkpointable(self.optimizer)
@@ -162,9 +162,13 @@ class Run:
         return self
 
     def weights(self):
-        """This rank's shards, without the padding of flat parameters."""
-        shards = []
-        for param in self.model.parameters():
-            shard = getattr(param, "_local_tensor", param).detach().flatten()
-            shards.append(shard[: len(shard) - getattr(param, "_shard_numel_padded", 0)])
-        return torch.cat(shards).cpu()
+        return local_weights(self.model)
+
+
+def local_weights(model):
+    """This rank's shards, without the padding of flat parameters."""
+    shards = []
+    for param in model.parameters():
+        shard = getattr(param, "_local_tensor", param).detach().flatten()
+        shards.append(shard[: len(shard) - getattr(param, "_shard_numel_padded", 0)])
+    return torch.cat(shards).cpu()

@@ -1,0 +1,85 @@
+"""Strategies for Lightning Fabric. Importing this module registers them by name."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.strategies import (
+    STRATEGY_REGISTRY,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    Strategy,
+)
+from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
+
+from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.integrations import loading
+
+__all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
+
+
+class _LowBit(Strategy):
+    """Leaves the model and the files to the stock strategy, and loads the optimizers itself."""
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        return super().setup_optimizer(make_fsdp_checkpointable(optimizer))
+
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], *args: Any, **kwargs: Any
+    ) -> Any:
+        optimizers = [make_fsdp_checkpointable(optimizer) for optimizer in optimizers]
+        return super().setup_module_and_optimizers(module, optimizers, *args, **kwargs)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with failing_together():
+            super().save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, dict):
+            return super().load_checkpoint(path, state, *args, **kwargs)
+        path = Path(self.broadcast(path))
+        loading.require_readable(path)
+        ours = {key: value for key, value in state.items() if adapter_of(value)}
+        rest = {key: value for key, value in state.items() if key not in ours}
+        with failing_together():
+            remainder = super().load_checkpoint(path, rest, *args, **kwargs)
+
+        for key, value in rest.items():
+            if value is not state[key] and isinstance(state[key], Stateful):
+                # From a folder, Fabric would put a scheduler's state dict in the scheduler's place.
+                state[key].load_state_dict(value)
+            else:
+                state[key] = value
+
+        for key, optimizer in ours.items():
+            model = loading.owner(optimizer, [v for v in rest.values() if isinstance(v, nn.Module)])
+            if path.is_dir():
+                loading.load_folder(model, optimizer, path, key)
+            elif key in remainder:
+                loading.load_full(model, optimizer, remainder.pop(key), broadcast=False)
+            else:
+                raise InvalidStateError(f"{str(path)!r} holds no optimizer under the key {key!r}.")
+        return remainder
+
+
+class LowBitFSDPStrategy(_LowBit, FSDPStrategy):
+    """``FSDPStrategy``, with the same arguments, for low-bit optimizers."""
+
+
+class LowBitModelParallelStrategy(_LowBit, ModelParallelStrategy):
+    """``ModelParallelStrategy``, with the same arguments, for low-bit optimizers."""
+
+
+def _as_it_is(model: nn.Module, mesh: Any) -> nn.Module:
+    return model
+
+
+STRATEGY_REGISTRY.register("lowbit_fsdp", LowBitFSDPStrategy, override=True)
+# A name cannot carry a `parallelize_fn`, so this is for models that the program shards itself.
+STRATEGY_REGISTRY.register(
+    "lowbit_model_parallel", LowBitModelParallelStrategy, override=True, parallelize_fn=_as_it_is
+)

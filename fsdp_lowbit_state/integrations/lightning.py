@@ -1,0 +1,91 @@
+"""Strategies for Lightning's Trainer. Importing this module registers them by name."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import (
+    FSDPStrategy,
+    ModelParallelStrategy,
+    Strategy,
+    StrategyRegistry,
+)
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+from fsdp_lowbit_state.attach import unwrap
+from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.integrations import loading
+from fsdp_lowbit_state.patching import replaced
+
+__all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
+
+
+class _LowBit(Strategy):
+    """Leaves the model and the files to the stock strategy, and loads the optimizers itself."""
+
+    model: Any
+    lightning_module: Any
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            make_fsdp_checkpointable(optimizer)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with failing_together():
+            super().save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        path = Path(self.broadcast(checkpoint_path))
+        loading.require_readable(path)
+        state = self.lightning_module.trainer.state
+        # Each stock strategy goes by one of these to tell whether there are optimizers to load.
+        with failing_together(), replaced(state, "fn", None), replaced(self, "_optimizers", []):
+            checkpoint = super().load_checkpoint(path, weights_only=weights_only)
+        if state.fn != TrainerFn.FITTING:
+            return checkpoint
+
+        if path.is_dir():
+            for index, optimizer in enumerate(self.optimizers):
+                loading.load_folder(self.model, optimizer, path, f"optimizer_{index}")
+            return checkpoint
+        saved = checkpoint.get("optimizer_states", [])
+        if len(saved) != len(self.optimizers):
+            raise InvalidStateError(
+                f"{str(path)!r} holds {len(saved)} optimizers, but {len(self.optimizers)} are "
+                "configured. Was it saved with save_weights_only=True? To go on from its weights "
+                "alone, use load_from_checkpoint and no ckpt_path."
+            )
+        for optimizer, state_dict in zip(self.optimizers, saved, strict=True):
+            loading.load_full(self.model, optimizer, state_dict, broadcast=False)
+        return checkpoint
+
+    def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
+        # The stock strategies go on to number a full state's parameters, which flat ones defeat.
+        options = StateDictOptions(full_state_dict=is_full, cpu_offload=True)
+        return get_optimizer_state_dict(self.model, unwrap(optimizer), options=options)
+
+
+class LowBitFSDPStrategy(_LowBit, FSDPStrategy):
+    """``FSDPStrategy``, with the same arguments, for low-bit optimizers."""
+
+    strategy_name = "lowbit_fsdp"
+
+    def optimizer_state(self, optimizer: Any) -> Any:
+        return self._named_state(optimizer, is_full=self._state_dict_type == "full")
+
+
+class LowBitModelParallelStrategy(_LowBit, ModelParallelStrategy):
+    """``ModelParallelStrategy``, with the same arguments, for low-bit optimizers."""
+
+    strategy_name = "lowbit_model_parallel"
+
+    def optimizer_state(self, optimizer: Any) -> Any:
+        return self._named_state(optimizer, is_full=not self._save_distributed_checkpoint)
+
+
+for _strategy in (LowBitFSDPStrategy, LowBitModelParallelStrategy):
+    StrategyRegistry.register(_strategy.strategy_name, _strategy, _strategy.__doc__, override=True)

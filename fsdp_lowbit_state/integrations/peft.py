@@ -1,0 +1,41 @@
+"""Mends peft's loading of adapters into an FSDP1 model, which silently loads none of them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import StateDictType
+
+from fsdp_lowbit_state import names
+from fsdp_lowbit_state.errors import InvalidStateError
+
+_PREFIX = "base_model.model."
+
+
+@contextlib.contextmanager
+def restoring_adapters(model: Any) -> Iterator[None]:
+    """Stand in for the two methods of ``model`` that ``set_peft_model_state_dict`` trips over."""
+    get, load = model.state_dict, model.load_state_dict
+
+    def state_dict() -> Any:
+        # peft wants only the keys of a full state dict, but all ranks other than 0 would get none.
+        if FSDP.get_state_dict_type(model).state_dict_type != StateDictType.FULL_STATE_DICT:
+            return get()
+        return dict.fromkeys(name for own in names.of_parameters(model).values() for name in own)
+
+    def load_state_dict(weights: Any, **kwargs: Any) -> Any:
+        # peft does not see its own prefix through FSDP1's, and so has stripped it off.
+        result = load({_PREFIX + k.removeprefix(_PREFIX): v for k, v in weights.items()}, **kwargs)
+        if lost := result.unexpected_keys:
+            raise InvalidStateError(
+                f"The model has no place for {len(lost)} saved adapter weights, such as "
+                f"{lost[0]!r}. Use the peft configuration that saved them."
+            )
+        return result
+
+    model.state_dict, model.load_state_dict = state_dict, load_state_dict
+    try:
+        yield
+    finally:
+        del model.state_dict, model.load_state_dict

@@ -1,0 +1,32 @@
+"""What parameters are called, once the wrappers around a model are taken out of their names."""
+
+import re
+
+from torch import Tensor, nn
+
+# Private, but it is how `get_state_dict` names parameters, and we must agree with that.
+from torch.distributed.checkpoint.state_dict import _get_fqns
+from torch.optim import Optimizer
+
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|_forward_module\.)+"
+    r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+
+
+def canonical(name: str) -> str:
+    """A form in which names from differently wrapped models can be compared."""
+    return _WRAPPERS.sub("", name)
+
+
+def of_parameters(model: nn.Module, optimizer: Optimizer | None = None) -> dict[Tensor, list[str]]:
+    """The names of each parameter, or of the optimizer's, the one that checkpoints use first.
+
+    A tied parameter has several, and so has a flat one: those of its parts.
+    """
+    found: dict[Tensor, list[str]] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        found.setdefault(param, []).extend(sorted(_get_fqns(model, name)))
+    if optimizer is None:
+        return found
+    return {p: found[p] for group in optimizer.param_groups for p in group["params"]}

@@ -1,0 +1,397 @@
+"""The same six steps of training through each framework, with its own save and resume calls."""
+
+import logging
+import os
+from dataclasses import dataclass, field, replace
+
+import accelerate
+import bitsandbytes as bnb
+import datasets
+import lightning as L
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from accelerate.state import AcceleratorState, GradientState
+from lightning.fabric import strategies as fabric_strategies
+from lightning.pytorch import strategies as trainer_strategies
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import fsdp_lowbit_state
+from fsdp_lowbit_state import make_fsdp_checkpointable
+from fsdp_lowbit_state.integrations import fabric as our_fabric
+from fsdp_lowbit_state.integrations import lightning as our_lightning
+from support.cpu_fsdp import allow_fsdp_on_the_cpu
+from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
+from support.training import VOCABULARY, Block, Model, local_weights
+
+STEPS, STOP = 6, 3
+
+
+@dataclass(frozen=True)
+class Job:
+    framework: str
+    layout: str  # ddp, fsdp1, fsdp1-flat or fsdp2
+    files: str  # full or sharded
+    optimizer: str
+    options: tuple[str, ...] = ()
+    ours: bool = True
+    device: str = "cpu"
+
+
+@dataclass
+class Result:
+    model: nn.Module = None
+    optimizers: list = field(default_factory=list)
+    moments: dict = None  # whole, as the first step after the stop finds them
+
+
+def train(job, folder, *, save=False, resume=False, watch=False):
+    """Train to the end. ``save`` writes a checkpoint at the stop, and ``resume`` starts from it."""
+    if job.device == "cpu":
+        allow_fsdp_on_the_cpu()
+    os.environ.update(LOCAL_RANK="0" if job.device == "cuda" else str(dist.get_rank()))
+    os.environ.update(MASTER_ADDR="127.0.0.1", ACCELERATE_USE_FSDP="false")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    bnb.optim.GlobalOptimManager.get_instance().initialize()
+    logging.getLogger("lightning").setLevel(logging.ERROR)
+    torch.manual_seed(1 if resume else 0)
+    folder.mkdir(exist_ok=True)
+
+    result, steps = Result(), iter(range(STOP if resume else 0, 99))
+
+    def look(optimizer, args, kwargs):
+        if watch and next(steps) == STOP:
+            options = StateDictOptions(full_state_dict=True)
+            result.moments = get_optimizer_state_dict(result.model, optimizer, options=options)[
+                "state"
+            ]
+
+    with register_optimizer_step_pre_hook(look):
+        DRIVERS[job.framework](job, folder, save, resume, result)
+    dist.barrier()
+    return result
+
+
+def check_resume(job, folder, saved_by=None):
+    """As in `support.resume`. ``saved_by`` is the job that writes the checkpoint, if another."""
+    unbroken = train(job, folder)
+    expected = local_weights(unbroken.model)
+    assert expected.isfinite().all()
+    sizes, has_codes = [None] * dist.get_world_size(), [None] * dist.get_world_size()
+    dist.all_gather_object(has_codes, any(map(holds_codes, unbroken.optimizers)))
+    assert any(has_codes) == is_low_bit(job.optimizer)
+    dist.all_gather_object(sizes, expected.sum().item())
+    assert (len(set(sizes)) == 1) == (job.layout == "ddp" or len(sizes) == 1), "not sharded"
+
+    saving = train(saved_by or job, folder, save=True)
+    assert torch.equal(local_weights(saving.model), expected), "saving changed the run"
+    resumed = train(job, folder, resume=True)
+    assert torch.equal(local_weights(resumed.model), expected), "the resume is not exact"
+
+
+def without_us(job):
+    return replace(job, ours=False)
+
+
+def _batch(step, device):
+    generator = torch.Generator().manual_seed(1000 * step + dist.get_rank())
+    return torch.randint(VOCABULARY, (4, 9), generator=generator).to(device)
+
+
+def _loss(model, tokens):
+    logits = model(tokens[:, :-1], use_all=True)
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def _optimizer(job, params):
+    optimizer = (OPTIMIZERS | ORDINARY)[job.optimizer](params, lr=1e-2)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: 1 / (i + 1))
+
+
+def _groups(model):
+    """Not in the model's order, so that numbering the parameters wrongly would show."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    return [{"params": params[1::2]}, {"params": params[::2], "weight_decay": 0.1}]
+
+
+def _accelerate(job, folder, save, resume, result):
+    plugin = None
+    if job.layout != "ddp":
+        only_fsdp1 = {"use_orig_params": job.layout == "fsdp1", "sync_module_states": False}
+        plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2 if job.layout == "fsdp2" else 1,
+            state_dict_type=f"{job.files.upper()}_STATE_DICT",
+            auto_wrap_policy="transformer_based_wrap",
+            transformer_cls_names_to_wrap=["Block"],
+            **({} if job.layout == "fsdp2" else only_fsdp1),
+        )
+    accumulation = 2 if "accumulate" in job.options else 1
+    accelerator = accelerate.Accelerator(
+        cpu=job.device == "cpu",
+        fsdp_plugin=plugin,
+        mixed_precision="bf16" if "bf16" in job.options else "no",
+        gradient_accumulation_steps=accumulation,
+        step_scheduler_with_optimizer=False,
+    )
+    model = Model()
+    if job.layout.startswith("fsdp1"):
+        model = accelerator.prepare(model)
+    parts = _groups(model)
+    parts = [[part] for part in parts] if "two-optimizers" in job.options else [parts]
+    optimizers, schedulers = zip(*(_optimizer(job, part) for part in parts), strict=True)
+    result.optimizers = optimizers
+    if job.ours and "wrap-late" not in job.options:
+        optimizers = [make_fsdp_checkpointable(optimizer) for optimizer in optimizers]
+    model, *prepared = accelerator.prepare(model, *optimizers, *schedulers)
+    optimizers, schedulers = prepared[: len(parts)], prepared[len(parts) :]
+    if job.ours:
+        optimizers = [make_fsdp_checkpointable(optimizer) for optimizer in optimizers]
+    result.model = model
+    assert not any(optimizer.state for optimizer in optimizers)
+
+    by_rank = (plugin, accelerator, optimizers[0], model, folder)
+    if resume and "no-dcp" in job.options:
+        accelerate.utils.load_fsdp_model(plugin, accelerator, model, folder, use_dcp=False)
+        accelerate.utils.load_fsdp_optimizer(*by_rank, use_dcp=False)
+        schedulers[0].load_state_dict(torch.load(folder / "scheduler.bin"))
+    elif resume:
+        accelerator.load_state(folder)
+
+    for step in range(STOP if resume else 0, STEPS):
+        for micro in range(accumulation):
+            with accelerator.accumulate(model):
+                accelerator.backward(_loss(model, _batch(step + 50 * micro, job.device)))
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        for scheduler in schedulers:
+            scheduler.step()
+        if save and step + 1 == STOP and "no-dcp" in job.options:
+            accelerate.utils.save_fsdp_model(plugin, accelerator, model, folder, use_dcp=False)
+            accelerate.utils.save_fsdp_optimizer(*by_rank, use_dcp=False)
+            accelerator.save(schedulers[0].state_dict(), folder / "scheduler.bin")
+        elif save and step + 1 == STOP:
+            accelerator.save_state(folder)
+
+
+TRAINER_NAMES = {
+    "torch.AdamW": "adamw_torch",
+    "ao.AdamW8bit": "adamw_torch_8bit",
+    "ao.AdamW4bit": "adamw_torch_4bit",
+    "bnb.AdamW8bit": "adamw_bnb_8bit",
+    "bnb.PagedAdamW32bit": "paged_adamw_32bit",
+}
+
+
+class OwnTrainer(transformers.Trainer):
+    """The route without ``enable()``."""
+
+    def create_optimizer(self, *args, **kwargs):
+        return make_fsdp_checkpointable(super().create_optimizer(*args, **kwargs))
+
+
+def _llama(seed):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def _tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def _trainer(job, folder, save, resume, result):
+    seed = 1 if resume else 0
+    model = _llama(0 if "lora" in job.options else seed)  # the frozen base is not in a checkpoint
+    if "lora" in job.options:
+        torch.manual_seed(seed)
+        lora = peft.LoraConfig(r=64, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
+    settings = {
+        "output_dir": folder,
+        "optim": TRAINER_NAMES[job.optimizer],
+        "learning_rate": 1e-2,
+        "weight_decay": 0.1,
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "save_strategy": "steps" if save else "no",
+        "save_steps": STOP,
+        "save_only_model": "only-model" in job.options,
+        "use_cpu": job.device == "cpu",
+        "bf16": False,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    if job.layout != "ddp":
+        config = {
+            "version": int(job.layout[4]),
+            "state_dict_type": f"{job.files.upper()}_STATE_DICT",
+        }
+        config |= {"use_orig_params": job.layout != "fsdp1-flat", "sync_module_states": False}
+        settings |= {"fsdp": True, "fsdp_config": config}
+
+    rows = torch.randint(3, VOCABULARY, (48, 12), generator=torch.Generator().manual_seed(0))
+    texts = [[" ".join(f" w{i}" for i in part) for part in row.view(3, 4)] for row in rows]
+    if "dpo" in job.options:
+        data = [dict(zip(("prompt", "chosen", "rejected"), text, strict=True)) for text in texts]
+        kind, args, more = trl.DPOTrainer, trl.DPOConfig(**settings), {"ref_model": _llama(0)}
+    elif "sft" in job.options:
+        data = [{"text": "".join(text)} for text in texts]
+        kind, args, more = trl.SFTTrainer, trl.SFTConfig(**settings), {}
+    else:
+        data = [{"input_ids": row, "labels": row} for row in rows.tolist()]
+        kind = OwnTrainer if "subclass" in job.options else transformers.Trainer
+        args, more = transformers.TrainingArguments(**settings), {}
+
+    class Observer(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            result.model, result.optimizers = trainer.model_wrapped, [trainer.optimizer.optimizer]
+
+    if job.ours and "subclass" not in job.options:
+        fsdp_lowbit_state.enable()
+    try:
+        dataset = datasets.Dataset.from_list(data)
+        trainer = kind(
+            model, args=args, train_dataset=dataset, processing_class=_tokenizer(), **more
+        )
+        trainer.add_callback(Observer())
+        trainer.train(str(folder / f"checkpoint-{STOP}") if resume else None)
+    finally:
+        fsdp_lowbit_state.disable()
+
+
+def _strategy(job, ours, stock):
+    if job.layout == "ddp":
+        return "ddp"
+    if job.layout == "fsdp2":
+        kind = ours.LowBitModelParallelStrategy if job.ours else stock.ModelParallelStrategy
+        options = {"parallelize_fn": lambda model, mesh: _fully_shard(job, model, mesh)}
+        return kind(
+            data_parallel_size=dist.get_world_size(),
+            tensor_parallel_size=1,
+            save_distributed_checkpoint=job.files == "sharded",
+            **(options if stock is fabric_strategies else {}),
+        )
+    # Lightning refuses the CPU for exactly its own class.
+    kind = ours.LowBitFSDPStrategy if job.ours else type("Stock", (stock.FSDPStrategy,), {})
+    precision = MixedPrecision(torch.bfloat16, torch.float32) if "bf16" in job.options else None
+    return kind(
+        auto_wrap_policy={Block},
+        state_dict_type=job.files,
+        use_orig_params=job.layout == "fsdp1",
+        mixed_precision=precision,
+    )
+
+
+def _fully_shard(job, model, mesh):
+    dtypes = (torch.bfloat16, torch.float32) if "bf16" in job.options else ()
+    for module in (model.odd, model.even, model):
+        fully_shard(module, mesh=mesh["data_parallel"], mp_policy=MixedPrecisionPolicy(*dtypes))
+    return model
+
+
+def _model_for(job):
+    return Model().to(torch.bfloat16 if "bf16" in job.options else torch.float32)
+
+
+def _placement(job):
+    devices = {"accelerator": job.device, "devices": dist.get_world_size()}
+    return devices | {"precision": "bf16-true" if "bf16" in job.options else "32-true"}
+
+
+class _Module(L.LightningModule):
+    def __init__(self, job, result):
+        super().__init__()
+        self.job, self.result, self.model = job, result, _model_for(job)
+
+    def configure_model(self):
+        if self.job.layout == "fsdp2":
+            _fully_shard(self.job, self.model, self.device_mesh)
+
+    def configure_optimizers(self):
+        optimizer, scheduler = _optimizer(self.job, _groups(self.trainer.model))
+        if self.job.layout == "ddp" and self.job.ours:
+            make_fsdp_checkpointable(optimizer)
+        self.result.model, self.result.optimizers = self.trainer.model, [optimizer]
+        return [optimizer], [scheduler]
+
+    def training_step(self, batch):
+        return _loss(self.model, _batch(self.global_step, self.device))
+
+
+def _lightning(job, folder, save, resume, result):
+    checkpoints = L.pytorch.callbacks.ModelCheckpoint(
+        folder,
+        "{step}",
+        every_n_epochs=STOP,
+        save_top_k=-1,
+        save_weights_only="only-model" in job.options,
+    )
+    trainer = L.Trainer(
+        strategy=_strategy(job, our_lightning, trainer_strategies),
+        max_epochs=STEPS,
+        callbacks=[checkpoints] if save else [],
+        enable_checkpointing=save,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        logger=False,
+        **_placement(job),
+    )
+    trainer.fit(
+        _Module(job, result), [0], ckpt_path=folder / f"step={STOP}.ckpt" if resume else None
+    )
+
+
+def _fabric(job, folder, save, resume, result):
+    fabric = L.Fabric(strategy=_strategy(job, our_fabric, fabric_strategies), **_placement(job))
+    fabric.launch()
+    if job.layout == "fsdp1":
+        module = _model_for(job)
+        optimizer, scheduler = _optimizer(job, _groups(module))
+        model, wrapper = fabric.setup(module, optimizer)
+    else:
+        model = fabric.setup_module(_model_for(job))
+        optimizer, scheduler = _optimizer(job, _groups(model))
+        wrapper = fabric.setup_optimizers(optimizer)
+    if job.layout == "ddp" and job.ours:
+        make_fsdp_checkpointable(wrapper)
+    result.model, result.optimizers = model._forward_module, [optimizer]
+
+    state = {"model": model, "optimizer": wrapper, "scheduler": scheduler, "step": 0}
+    if resume:
+        assert not fabric.load(folder / "checkpoint", state)
+        assert state["step"] == STOP
+    while state["step"] < STEPS:
+        fabric.backward(_loss(model, _batch(state["step"], job.device)))
+        wrapper.step()
+        wrapper.zero_grad()
+        scheduler.step()
+        state["step"] += 1
+        if save and state["step"] == STOP:
+            skipped = ["optimizer"] if "only-model" in job.options else []
+            fabric.save(folder / "checkpoint", {k: v for k, v in state.items() if k not in skipped})
+
+
+DRIVERS = {
+    "accelerate": _accelerate,
+    "Trainer": _trainer,
+    "Lightning": _lightning,
+    "Fabric": _fabric,
+}

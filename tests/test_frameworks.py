@@ -1,0 +1,154 @@
+"""Each framework resumes exactly, through its own calls and files."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.frameworks import DRIVERS, Job, check_resume, train, without_us
+from support.ranks import run_ranks
+
+LIBRARIES = ["ao.AdamW8bit", "bnb.AdamW8bit"]
+SHARDED = [(layout, files) for layout in ("fsdp1", "fsdp2") for files in ("full", "sharded")]
+LAYOUTS = [*SHARDED, ("fsdp1-flat", "full"), ("fsdp1-flat", "sharded"), ("ddp", "full")]
+
+
+def check_each(jobs, folder, is_old=False):
+    for index, job in enumerate(jobs):
+        try:
+            check_resume(job, folder / str(index), without_us(job) if is_old else None)
+        except AssertionError as error:
+            raise AssertionError(job) from error
+
+
+def resume(jobs, folder, **options):
+    # The frameworks want a GPU for each rank, and NCCL.
+    where = {"world_size": 1, "backend": "nccl"} if jobs[0].device == "cuda" else {"world_size": 2}
+    run_ranks(function=check_each, jobs=jobs, folder=folder, **where, **options)
+
+
+@pytest.mark.parametrize(("layout", "files"), LAYOUTS)
+@pytest.mark.parametrize("framework", DRIVERS)
+def test_an_exact_resume(framework, layout, files, device, tmp_path):
+    if (device, layout) == ("cuda", "ddp"):
+        pytest.skip("one rank is no DDP")
+    names = ["torch.AdamW", *LIBRARIES]
+    if layout == "fsdp1-flat" and framework == "Trainer":
+        names.remove("ao.AdamW8bit")  # its flat parameters do not divide into blocks
+    resume([Job(framework, layout, files, name, device=device) for name in names], tmp_path)
+
+
+@pytest.mark.parametrize(("layout", "files"), SHARDED)
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        ("accelerate", ("wrap-late", "bf16", "accumulate")),
+        ("accelerate", ("two-optimizers",)),
+        ("Trainer", ("lora",)),
+        ("Trainer", ("subclass",)),
+        ("Lightning", ("bf16",)),
+        ("Fabric", ("bf16",)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_with_options(framework, options, layout, files, tmp_path):
+    resume([Job(framework, layout, files, name, options) for name in LIBRARIES], tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_accelerate_without_dcp(layout, tmp_path):
+    resume(
+        [Job("accelerate", layout, "sharded", name, ("no-dcp",)) for name in LIBRARIES], tmp_path
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "layout", "files"),
+    [
+        (("sft",), "ao.AdamW4bit", "fsdp2", "sharded"),
+        (("sft", "lora"), "bnb.AdamW8bit", "fsdp1", "full"),
+        (("dpo",), "bnb.PagedAdamW32bit", "fsdp1", "full"),
+        (("dpo",), "bnb.PagedAdamW32bit", "fsdp2", "sharded"),
+        (("dpo",), "bnb.PagedAdamW32bit", "ddp", "full"),
+        (("lora",), "bnb.AdamW8bit", "ddp", "full"),
+        (("lora",), "bnb.AdamW8bit", "fsdp1-flat", "sharded"),
+    ],
+    ids=str,
+)
+def test_trl_and_peft(options, name, layout, files, tmp_path):
+    resume([Job("Trainer", layout, files, name, options)], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "files"),
+    [
+        *(("torch.AdamW", layout, files) for layout, files in SHARDED),
+        ("ao.AdamW8bit", "fsdp2", "sharded"),
+        ("ao.AdamW8bit", "ddp", "full"),
+        ("bnb.AdamW8bit", "ddp", "full"),
+    ],
+)
+@pytest.mark.parametrize("framework", DRIVERS)
+def test_checkpoints_from_before_this_package(framework, name, layout, files, tmp_path):
+    if (name, layout) == ("ao.AdamW8bit", "ddp") and framework in ("Lightning", "Fabric"):
+        pytest.skip("Lightning's own DDP strategy cannot read torchao's tensor classes")
+    resume([Job(framework, layout, files, name)], tmp_path, is_old=True)
+
+
+@pytest.mark.parametrize(("layout", "files"), [("fsdp1", "sharded"), ("fsdp2", "full")])
+@pytest.mark.parametrize("framework", ["Lightning", "Fabric"])
+def test_the_strategies_take_ordinary_optimizers(framework, layout, files, tmp_path):
+    resume([Job(framework, layout, files, "torch.SGD-momentum")], tmp_path)
+
+
+def moments_at_the_stop(jobs, folder, **how):
+    return [train(job, folder / str(i), watch=True, **how).moments for i, job in enumerate(jobs)]
+
+
+@pytest.mark.parametrize(("layout", "files"), SHARDED)
+@pytest.mark.parametrize("framework", DRIVERS)
+def test_another_number_of_ranks(framework, layout, files, tmp_path):
+    jobs = [Job(framework, layout, files, name) for name in LIBRARIES]
+    before = run_ranks(2, moments_at_the_stop, jobs, tmp_path, save=True)[0]
+    after = run_ranks(3, moments_at_the_stop, jobs, tmp_path, resume=True)[0]
+    for saved, restored in zip(before, after, strict=True):
+        assert saved.keys() == restored.keys()
+        for name, state in saved.items():
+            assert restored[name]["step"] == state["step"] == 3
+            for moment in ("exp_avg", "exp_avg_sq"):
+                error = (restored[name][moment] - state[moment]).abs().max()
+                assert error <= 0.0141 * state[moment].abs().max()
+
+
+def bit_widths_after_a_resume(job, folder):
+    train(job, folder, save=True)
+    result = train(job, folder, resume=True)
+    (optimizer,), found = result.optimizers, {}
+    for name, param in result.model.named_parameters():
+        if param in optimizer.state and optimizer.state[param]["state1"].numel() >= 4096:
+            found["embed_tokens" in name] = optimizer.state[param]["state1"].dtype
+    dist.all_gather_object(gathered := [None, None], found)
+    return gathered[0] | gathered[1]
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2", "ddp"])
+def test_trainer_s_32_bit_embeddings_survive(layout, tmp_path):
+    job = Job("Trainer", layout, "full", "bnb.AdamW8bit")
+    found, _ = run_ranks(2, bit_widths_after_a_resume, job, tmp_path)
+    assert found == {True: torch.float32, False: torch.uint8}
+
+
+def test_the_readme_lists_what_is_tested():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    rows = {
+        cells[1]: cells[2:6]
+        for cells in (re.split(r" ?\| ?", x) for x in readme.splitlines() if "|" in x)
+    }
+    for framework in DRIVERS:
+        tested = [
+            ", ".join(files for own, files in LAYOUTS if own == layout)
+            for layout in ("fsdp2", "fsdp1", "fsdp1-flat", "ddp")
+        ]
+        assert rows[f"[{framework}](docs/{framework.lower()}.md)"] == tested
