@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-scale
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(READY)
 
 bench: $(READY)
 	PYTHONPATH=tests $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
+
+bench-scale: $(READY)
+	$(BIN)/python benchmarks/scale.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

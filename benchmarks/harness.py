@@ -1,10 +1,12 @@
 """Models, clocks, memory gauges and tables for the benchmarks."""
 
+import ctypes
 import gc
 import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import bitsandbytes as bnb
@@ -113,6 +115,19 @@ def peak_host_bytes(work: Callable[[], Any]) -> int:
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak
+
+
+def peak_resident_bytes(work: Callable[[], Any]) -> int:
+    """How far the resident set grows during ``work``. It needs Linux and glibc."""
+
+    def status(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be used unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS:")
+    work()
+    return max(status("VmHWM:") - before, 0)
 
 
 def row(*cells: object) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import core
 import frameworks
+import packed
 import torch
 import torch.distributed as dist
 from harness import DEVICE
@@ -21,6 +22,7 @@ BENCHMARKS = {
         core.memory,
         core.fsdp1_memory,
         frameworks.frameworks,
+        packed.packed,
     )
 }
 

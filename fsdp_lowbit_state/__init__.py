@@ -3,38 +3,54 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fsdp_lowbit_state.errors import InvalidStateError, LowBitStateError, UnsupportedOptimizerError
+from fsdp_lowbit_state.errors import (
+    CheckpointError,
+    InvalidStateError,
+    LowBitStateError,
+    UnsupportedOptimizerError,
+)
 
 if TYPE_CHECKING:
     from fsdp_lowbit_state.adapters import Adapter, register_adapter
     from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
     from fsdp_lowbit_state.integrations.switch import disable, enable
+    from fsdp_lowbit_state.packed.api import LoadReport, async_save, latest, load, save
+    from fsdp_lowbit_state.packed.reader import PackedReader
 
+__version__ = "0.1.0"
 __all__ = [
     "Adapter",
+    "CheckpointError",
     "InvalidStateError",
+    "LoadReport",
     "LowBitStateError",
+    "PackedReader",
     "UnsupportedOptimizerError",
+    "async_save",
     "disable",
     "enable",
+    "latest",
+    "load",
     "make_fsdp_checkpointable",
     "register_adapter",
+    "save",
 ]
 
 # Resolved on first use, since importing DCP takes a second.
 _MODULES = {
-    "Adapter": "adapters",
-    "disable": "integrations.switch",
-    "enable": "integrations.switch",
-    "make_fsdp_checkpointable": "checkpointable",
-    "register_adapter": "adapters",
+    "adapters": ("Adapter", "register_adapter"),
+    "checkpointable": ("make_fsdp_checkpointable",),
+    "integrations.switch": ("disable", "enable"),
+    "packed.api": ("LoadReport", "async_save", "latest", "load", "save"),
+    "packed.reader": ("PackedReader",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -23,7 +23,7 @@ _AMENDMENTS = {
 }
 
 
-def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
+def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     """Make ``optimizer`` safe to checkpoint under FSDP and DCP, in place, and return it.
 
     From now on ``state_dict()`` returns fp32 moments under torch's names, on the host, shaped and
@@ -34,6 +34,7 @@ def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
 
     Args:
         optimizer: An optimizer, or accelerate's, Lightning's or Fabric's wrapper around one.
+        packed: Have accelerate and Trainer write packed checkpoints instead of their own files.
 
     Raises:
         UnsupportedOptimizerError: The state cannot be carried. Where that only shows once there
@@ -45,6 +46,9 @@ def make_fsdp_checkpointable(optimizer: OptimizerT) -> OptimizerT:
 
     if match := attach.match_of(inner):
         attach.attach(optimizer, match)
+    if packed:
+        inner.saves_packed = True
+    if match or packed:
         _amend_libraries()
     if not any(isinstance(hook, _Watch) for hook in inner._optimizer_step_post_hooks.values()):
         inner.register_step_post_hook(_Watch())

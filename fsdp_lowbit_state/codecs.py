@@ -13,6 +13,7 @@ candidate fits was not made by this codec, and is quantized as the optimizer wou
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -50,6 +51,9 @@ class Codec:
             raise ValueError(f"a codebook has 16 or 256 entries, not {len(self.codebook)}")
         if self.block_size < 1:
             raise ValueError(f"a block has at least one element, not {self.block_size}")
+        # Tuples that hold NaN are equal only if it is the same object.
+        entries = tuple(entry if entry == entry else math.nan for entry in self.codebook)
+        object.__setattr__(self, "codebook", entries)
 
     @property
     def codes_per_byte(self) -> int:
@@ -65,6 +69,13 @@ class Codec:
 
     def block_count(self, numel: int) -> int:
         return -(-numel // self.block_size)
+
+    def locate(self, start: int, stop: int) -> tuple[slice, slice]:
+        """The bytes and the blocks that hold a range of elements whose ``start`` is aligned."""
+        return (
+            slice(self.code_bytes(start), self.code_bytes(stop)),
+            slice(self.block_count(start), self.block_count(stop)),
+        )
 
     def decode(self, codes: Tensor, scales: Tensor, numel: int) -> Tensor:
         """Return the ``numel`` fp32 values that flat ``uint8`` codes and their scales stand for."""

@@ -2,7 +2,13 @@
 
 
 class LowBitStateError(Exception):
-    """Base class of every error that this package raises."""
+    """Base class of every error that this package raises.
+
+    Attributes:
+        touched: Whether a failed `load` had begun to overwrite the model and the optimizer.
+    """
+
+    touched = False
 
 
 class UnsupportedOptimizerError(LowBitStateError, TypeError):
@@ -11,3 +17,7 @@ class UnsupportedOptimizerError(LowBitStateError, TypeError):
 
 class InvalidStateError(LowBitStateError, ValueError):
     """Saved state is damaged, or does not fit the optimizer that is asked to load it."""
+
+
+class CheckpointError(LowBitStateError):
+    """A packed checkpoint cannot be written, or is missing or damaged."""

@@ -102,17 +102,9 @@ class QuantizedMoment(Moment):
     def _flat_codes(self) -> Tensor:
         return self.codes.reshape(-1)
 
-    def _locate(self, start: int, stop: int) -> tuple[slice, slice]:
-        """The bytes and the blocks that hold a range of elements whose ``start`` is aligned."""
-        codec = self.codec
-        return (
-            slice(codec.code_bytes(start), codec.code_bytes(stop)),
-            slice(codec.block_count(start), codec.block_count(stop)),
-        )
-
     def read(self, start: int, stop: int) -> Tensor:
         first = start - start % self.codec.alignment
-        code_bytes, blocks = self._locate(first, stop)
+        code_bytes, blocks = self.codec.locate(first, stop)
         codes = self._flat_codes[code_bytes].to(self.device)
         return self.codec.decode(codes, self.scales[blocks], stop - first)[start - first :]
 
@@ -125,7 +117,7 @@ class QuantizedMoment(Moment):
             for start, values in source.chunks(self.device, self.codec):
                 values = values.to(self.device, torch.float32).contiguous()
                 codes, scales = self.codec.encode(values, keep_positive=keep_positive)
-                code_bytes, blocks = self._locate(start, start + len(values))
+                code_bytes, blocks = self.codec.locate(start, start + len(values))
                 flat[code_bytes].copy_(codes)
                 self.scales[blocks].copy_(scales)
 

@@ -6,17 +6,26 @@ from torch import Tensor, nn
 
 # Private, but it is how `get_state_dict` names parameters, and we must agree with that.
 from torch.distributed.checkpoint.state_dict import _get_fqns
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-_WRAPPERS = re.compile(
-    r"^(module\.|_orig_mod\.|_forward_module\.)+"
-    r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
+_INNER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER = re.compile(r"^(module\.|_forward_module\.)+")
+
+
+def without_inner_wrappers(name: str) -> str:
+    return _INNER.sub("", name)
 
 
 def canonical(name: str) -> str:
     """A form in which names from differently wrapped models can be compared."""
-    return _WRAPPERS.sub("", name)
+    return _OUTER.sub("", without_inner_wrappers(name))
+
+
+def of_key(model: nn.Module, key: str) -> str:
+    """The name for a key of ``model.state_dict()``, which need not lead to an attribute."""
+    is_ddp = isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel)
+    return without_inner_wrappers(key).removeprefix("module." if is_ddp else "")
 
 
 def of_parameters(model: nn.Module, optimizer: Optimizer | None = None) -> dict[Tensor, list[str]]:

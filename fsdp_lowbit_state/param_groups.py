@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fsdp_lowbit_state.algorithms import ADAM, Algorithm
 
-# What describes the optimizer at hand, rather than the run.
-_NEVER_SAVED = frozenset(
-    {"params", "param_names"}
-    | {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
+TORCH_FLAGS = frozenset(
+    {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 )
+# What describes the optimizer at hand, rather than the run.
+_NEVER_SAVED = TORCH_FLAGS | {"params", "param_names"}
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
 ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
 

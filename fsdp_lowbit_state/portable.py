@@ -105,16 +105,22 @@ def unsupported(optimizer: Any, slot: Slot, why: str) -> UnsupportedOptimizerErr
 
 def restore(adapter: Adapter, slot: Slot, entry: saved_state.Entry | None) -> None:
     """Replace one parameter's state, in buffers that the optimizer allocates."""
-    if adapter.can_free(slot):
-        # Dropped rather than reused, since a load without us may have left any type here.
+    if entry is None and adapter.can_free(slot):
         adapter.optimizer.state.pop(slot.param, None)
-        if entry is None:
-            return
-        adapter.allocate(slot)
+        return
+    reallocate(adapter, slot)
     step, sources = entry or _no_state(adapter, slot.group, slot.param)
     for name, moment in adapter.moments(slot).items():
         moment.fill(sources[name], keep_positive=name in adapter.algorithm.second_moments)
     adapter.set_step(slot, step)
+
+
+def reallocate(adapter: Adapter, slot: Slot) -> None:
+    """Give a parameter the buffers that the optimizer would, holding any values."""
+    if adapter.can_free(slot):
+        # Dropped rather than reused, since a load without us may have left any type here.
+        adapter.optimizer.state.pop(slot.param, None)
+        adapter.allocate(slot)
 
 
 def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:

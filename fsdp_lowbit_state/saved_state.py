@@ -142,8 +142,8 @@ def read_entry(
             values = native.bnb_moments(flat, saved_by, param.device)
 
     names = algorithm.moment_names(live_group)
-    _check_names(set(values), names, algorithm)
-    step = _read_step(saved.get("step", None if algorithm.counts_steps else 1))
+    check_names(set(values), names, algorithm)
+    step = read_step(saved.get("step", None if algorithm.counts_steps else 1))
     moments = {name: _own_shard(name, values[name], param) for name in names}
     peaks = [_peak(name, moments[name], name in algorithm.second_moments) for name in names]
     return Entry(step, moments) if step or any(peaks) else None
@@ -157,7 +157,7 @@ def _remedy(text: str) -> Iterator[None]:
         raise ValueError(f"{error}. {text}") from None
 
 
-def _check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) -> None:
+def check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) -> None:
     missing = set(names) - found
     unknown = found - {*algorithm.first_moments, *algorithm.second_moments}
     if unknown:
@@ -174,7 +174,7 @@ def _check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) ->
         raise ValueError(f"the moments {sorted(missing)} are missing. {_DAMAGED}")
 
 
-def _read_step(step: Any) -> int:
+def read_step(step: Any) -> int:
     if isinstance(step, Tensor) and step.numel() == 1:
         step = sharding.local(step).item()
     if not isinstance(step, int | float) or not math.isfinite(step) or step < 0 or step % 1:

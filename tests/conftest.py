@@ -11,6 +11,10 @@ import torch
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the seeded tests at full size")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

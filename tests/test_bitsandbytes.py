@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fsdp_lowbit_state import make_fsdp_checkpointable
+from fsdp_lowbit_state import load, make_fsdp_checkpointable, save
 from support.optimizers import BITSANDBYTES, allocation
 from support.paging import use_stand_in_allocator
 from support.ranks import run_ranks
@@ -94,7 +94,7 @@ def test_a_32_bit_override_survives(layout, tmp_path):
     run_ranks(1 if layout == "single" else 2, resume_with_an_override, layout, tmp_path)
 
 
-def resume_paged(name, sharded, device):
+def resume_paged(name, sharded, device, folder):
     allocated = use_stand_in_allocator(setattr)
 
     def build():
@@ -122,13 +122,14 @@ def resume_paged(name, sharded, device):
         assert len(allocated) == 2 * per_optimizer, "a load leaked a buffer"
         assert target.state_dict()["state"][0]["step"] == saved["state"][0]["step"]
         assert not any(hasattr(value, "is_paged") for value in saved["state"][0].values())
+    target.load_state_dict(empty)
+    save(folder, torch.nn.ParameterList(params), source)
+    load(folder, torch.nn.ParameterList(new_params), target)
+    assert len(allocated) == 2 * per_optimizer, "a packed load leaked a buffer"
     assert allocation(target) == allocation(source)
     assert target.state[new_params[0]]["state1"].is_paged
     assert not hasattr(target.state[new_params[1]]["state1"], "is_paged")
 
-    with torch.no_grad():
-        for old, new in zip(params, new_params, strict=True):
-            new.copy_(old)
     step(params, source)
     step(new_params, target)
     for old, new in zip(params, new_params, strict=True):
@@ -140,8 +141,8 @@ def resume_paged(name, sharded, device):
     "name",
     ["bnb.PagedAdamW8bit", "bnb.PagedAdamW32bit", "bnb.PagedLion8bit", "bnb.PagedAdEMAMix8bit"],
 )
-def test_paged_buffers_stay_paged_and_are_reused(name, sharded, device):
-    run_ranks(2 if sharded else 1, resume_paged, name, sharded, device)
+def test_paged_buffers_stay_paged_and_are_reused(name, sharded, device, tmp_path):
+    run_ranks(2 if sharded else 1, resume_paged, name, sharded, device, tmp_path)
 
 
 def test_a_buffer_that_only_claims_to_be_paged_is_replaced(monkeypatch):

@@ -40,13 +40,20 @@ def matrix():
 def test_the_public_names():
     assert fsdp_lowbit_state.__all__ == [
         "Adapter",
+        "CheckpointError",
         "InvalidStateError",
+        "LoadReport",
         "LowBitStateError",
+        "PackedReader",
         "UnsupportedOptimizerError",
+        "async_save",
         "disable",
         "enable",
+        "latest",
+        "load",
         "make_fsdp_checkpointable",
         "register_adapter",
+        "save",
     ]
     assert all(getattr(fsdp_lowbit_state, name) for name in fsdp_lowbit_state.__all__)
 

@@ -72,6 +72,13 @@ def assert_restored(folder, index, target):
         (("fsdp2-tp", 4), ("ddp", 2), "dcp"),
         (("single", 1), ("fsdp2-hsdp", 4), "broadcast"),
         (("fsdp2-hsdp", 4), ("single", 1), "dcp-flatten"),
+        (("fsdp2", 2), ("fsdp2", 3), "packed"),
+        (("fsdp2", 3), ("fsdp1-flat", 2), "packed"),
+        (("fsdp1-flat", 2), ("fsdp1", 3), "packed"),
+        (("fsdp1", 3), ("fsdp2-tp", 4), "packed"),
+        (("fsdp2-tp", 4), ("fsdp1-flat", 3), "packed"),
+        (("fsdp1-hsdp", 4), ("single", 1), "packed"),
+        (("ddp", 2), ("fsdp2-hsdp", 4), "packed"),
     ],
     ids=str,
 )
@@ -103,7 +110,7 @@ def test_a_flat_parameter_takes_the_highest_step_of_its_parts(tmp_path):
 FAMILY = [*KINDS, "torch.Adam", "torch.AdamW-fused", "bnb.PagedAdam32bit"]
 
 
-@pytest.mark.parametrize("route", ["dcp", "per-rank"])
+@pytest.mark.parametrize("route", ["dcp", "per-rank", "packed"])
 @pytest.mark.parametrize("source", [*FAMILY, "ao.AdamW8bit-amsgrad"])
 def test_any_adam_loads_any_adam(source, route, device, tmp_path):
     train_and_save([Setup(source, device=device)] * len(FAMILY), route, tmp_path)
@@ -112,7 +119,7 @@ def test_any_adam_loads_any_adam(source, route, device, tmp_path):
         assert_restored(tmp_path, index, name)
 
 
-@pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "broadcast"])
+@pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "broadcast", "packed"])
 def test_another_library_on_another_layout(route, tmp_path):
     targets = [*KINDS[1:], KINDS[0]]
     run_ranks(2, train_and_save, [Setup(name, "fsdp1") for name in KINDS], route, tmp_path)
@@ -150,12 +157,14 @@ def test_another_algorithm_is_refused(source, tmp_path):
     run = Run(Setup(source)).train(2)
     ROUTES["dcp"].save(run, tmp_path)
     ROUTES["full"].save(run, tmp_path)
+    ROUTES["packed"].save(run, tmp_path)
     native = Run(Setup(source, wrap=False)).train(2).optimizer.state_dict()
     for target in (Run(Setup(name)) for name in ALGORITHMS if name != source):
         with pytest.raises(dcp.CheckpointException, match="Missing key"):
             ROUTES["dcp"].load(target, tmp_path)
-        with pytest.raises(InvalidStateError, match="another algorithm"):
-            ROUTES["full"].load(target, tmp_path)
+        for route in ("full", "packed"):
+            with pytest.raises(InvalidStateError, match="another algorithm"):
+                ROUTES[route].load(target, tmp_path)
         with pytest.raises(InvalidStateError):
             target.optimizer.load_state_dict(native)
 

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from fsdp_lowbit_state import make_fsdp_checkpointable
 from support.optimizers import KINDS, OPTIMIZERS
 from support.ranks import run_ranks
-from support.resume import check_resume
+from support.resume import check_each, check_resume
 from support.routes import ROUTES
 from support.training import Run, Setup
 
@@ -28,15 +28,6 @@ LAYOUTS = {
     "fsdp2-tp": (4, ["dcp", "full", "broadcast"]),
 }
 CELLS = [(layout, n, route) for layout, (n, routes) in LAYOUTS.items() for route in routes]
-
-
-def check_each(setups, route, folder, **options):
-    for index, setup in enumerate(setups):
-        (folder / str(index)).mkdir(exist_ok=True)
-        try:
-            check_resume(setup, route, folder / str(index), **options)
-        except AssertionError as error:
-            raise AssertionError(setup) from error
 
 
 def placed(world_size, layout, route, device):
@@ -122,7 +113,7 @@ def freeze_for_a_while(layout, route, folder):
     assert torch.equal(resumed.train(2).weights(), saving.train(2).weights())
 
 
-@pytest.mark.parametrize("route", ["full", "broadcast", "per-rank"])
+@pytest.mark.parametrize("route", ["full", "broadcast", "per-rank", "packed"])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_a_parameter_that_was_frozen_midway_keeps_its_state(layout, route, tmp_path):
     run_ranks(2, freeze_for_a_while, layout, route, tmp_path)

@@ -17,13 +17,18 @@ from fsdp_lowbit_state.attach import adapter_of
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import loading
+from fsdp_lowbit_state.integrations import loading, packed
+from fsdp_lowbit_state.packed import api
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
 
 
 class _LowBit(Strategy):
     """Leaves the model and the files to the stock strategy, and loads the optimizers itself."""
+
+    def __init__(self, *args: Any, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_packed = packed
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return super().setup_optimizer(make_fsdp_checkpointable(optimizer))
@@ -34,19 +39,36 @@ class _LowBit(Strategy):
         optimizers = [make_fsdp_checkpointable(optimizer) for optimizer in optimizers]
         return super().setup_module_and_optimizers(module, optimizers, *args, **kwargs)
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with failing_together():
-            super().save_checkpoint(*args, **kwargs)
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        path = Path(self.broadcast(path))
+        if not self._is_packed:
+            with failing_together():
+                super().save_checkpoint(path, state, storage_options, filter)
+                packed.retire(path)
+        elif filter is not None or storage_options is not None:
+            raise TypeError("A packed checkpoint takes neither filter nor storage_options.")
+        else:
+            models, optimizers, extra = _take_apart(state)
+            api.save(path, models, optimizers, extra=extra)
 
-    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(state, dict):
-            return super().load_checkpoint(path, state, *args, **kwargs)
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> Any:
         path = Path(self.broadcast(path))
         loading.require_readable(path)
+        if state and packed.is_found(path):
+            return _load_packed(
+                path, state if isinstance(state, dict) else {"model": state}, strict
+            )
+        if not isinstance(state, dict):
+            return super().load_checkpoint(path, state, strict, weights_only)
+
         ours = {key: value for key, value in state.items() if adapter_of(value)}
         rest = {key: value for key, value in state.items() if key not in ours}
         with failing_together():
-            remainder = super().load_checkpoint(path, rest, *args, **kwargs)
+            remainder = super().load_checkpoint(path, rest, strict, weights_only)
 
         for key, value in rest.items():
             if value is not state[key] and isinstance(state[key], Stateful):
@@ -66,12 +88,30 @@ class _LowBit(Strategy):
         return remainder
 
 
+def _take_apart(state: dict[str, Any]) -> tuple[list[nn.Module], list[Optimizer], dict[str, Any]]:
+    models = [value for value in state.values() if isinstance(value, nn.Module)]
+    optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
+    rest = {k: v for k, v in state.items() if not isinstance(v, nn.Module | Optimizer)}
+    return models, optimizers, rest
+
+
+def _load_packed(path: Path, state: dict[str, Any], strict: bool) -> dict[str, Any]:
+    models, optimizers, rest = _take_apart(state)
+    remainder = api.load(path, models, optimizers, extra=rest).extra
+    for key, value in rest.items():
+        if key in remainder:
+            state[key] = remainder.pop(key)
+        elif strict and not isinstance(value, Stateful):
+            raise InvalidStateError(f"{str(path)!r} holds nothing under the key {key!r}.")
+    return remainder
+
+
 class LowBitFSDPStrategy(_LowBit, FSDPStrategy):
-    """``FSDPStrategy``, with the same arguments, for low-bit optimizers."""
+    """``FSDPStrategy``, for low-bit optimizers. Its one new argument is ``packed``."""
 
 
 class LowBitModelParallelStrategy(_LowBit, ModelParallelStrategy):
-    """``ModelParallelStrategy``, with the same arguments, for low-bit optimizers."""
+    """``ModelParallelStrategy``, for low-bit optimizers. Its one new argument is ``packed``."""
 
 
 def _as_it_is(model: nn.Module, mesh: Any) -> nn.Module:

@@ -1,8 +1,10 @@
 """Strategies for Lightning's Trainer. Importing this module registers them by name."""
 
+import io
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
     FSDPStrategy,
@@ -17,7 +19,8 @@ from fsdp_lowbit_state.attach import unwrap
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import loading
+from fsdp_lowbit_state.integrations import loading, packed
+from fsdp_lowbit_state.packed import api
 from fsdp_lowbit_state.patching import replaced
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
@@ -29,19 +32,45 @@ class _LowBit(Strategy):
     model: Any
     lightning_module: Any
 
+    def __init__(self, *args: Any, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_packed = packed
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {} if self._is_packed else super().lightning_module_state_dict()
+
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             make_fsdp_checkpointable(optimizer)
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        path = Path(self.broadcast(filepath))
+        if not self._is_packed or storage_options is not None:  # which the stock strategy refuses
+            with failing_together():
+                super().save_checkpoint(checkpoint, path, storage_options)
+                packed.retire(path)
+            return
+        optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
+        # As bytes, so that Lightning's own `weights_only` decides what may be read from them.
         with failing_together():
-            super().save_checkpoint(*args, **kwargs)
+            torch.save(checkpoint, rest := io.BytesIO())
+        data = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
+        api.save(path, self.model, optimizers, extra={"lightning": data})
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         path = Path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
         state = self.lightning_module.trainer.state
+        if packed.is_found(path):
+            report = api.load(
+                path, self.model, self.optimizers if state.fn == TrainerFn.FITTING else []
+            )
+            rest = io.BytesIO(report.extra["lightning"].numpy().data)
+            return torch.load(rest, map_location="cpu", weights_only=weights_only)
+
         # Each stock strategy goes by one of these to tell whether there are optimizers to load.
         with failing_together(), replaced(state, "fn", None), replaced(self, "_optimizers", []):
             checkpoint = super().load_checkpoint(path, weights_only=weights_only)
@@ -64,13 +93,15 @@ class _LowBit(Strategy):
         return checkpoint
 
     def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
+        if self._is_packed:
+            return {}
         # The stock strategies go on to number a full state's parameters, which flat ones defeat.
         options = StateDictOptions(full_state_dict=is_full, cpu_offload=True)
         return get_optimizer_state_dict(self.model, unwrap(optimizer), options=options)
 
 
 class LowBitFSDPStrategy(_LowBit, FSDPStrategy):
-    """``FSDPStrategy``, with the same arguments, for low-bit optimizers."""
+    """``FSDPStrategy``, for low-bit optimizers. Its one new argument is ``packed``."""
 
     strategy_name = "lowbit_fsdp"
 
@@ -79,7 +110,7 @@ class LowBitFSDPStrategy(_LowBit, FSDPStrategy):
 
 
 class LowBitModelParallelStrategy(_LowBit, ModelParallelStrategy):
-    """``ModelParallelStrategy``, with the same arguments, for low-bit optimizers."""
+    """``ModelParallelStrategy``, for low-bit optimizers. Its one new argument is ``packed``."""
 
     strategy_name = "lowbit_model_parallel"
 

@@ -1,6 +1,7 @@
 """`enable` and `disable`, for optimizers that someone else's code creates."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
@@ -13,25 +14,35 @@ _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, Distri
 
 
 def _prepare_optimizer(
-    original: Callable[..., Any], self: Accelerator, optimizer: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: Accelerator,
+    optimizer: Any,
+    device_placement: Any = None,
+    *,
+    packed: bool,
 ) -> Any:
     if self.distributed_type not in _OTHER_ENGINES:
-        make_fsdp_checkpointable(optimizer)
-    return original(self, optimizer, *args, **kwargs)
+        make_fsdp_checkpointable(optimizer, packed=packed)
+    return original(self, optimizer, device_placement)
 
 
-_PATCH = Patch(Accelerator, "prepare_optimizer", _prepare_optimizer)
+_PATCHES = {
+    packed: Patch(Accelerator, "prepare_optimizer", partial(_prepare_optimizer, packed=packed))
+    for packed in (False, True)
+}
 
 
-def enable() -> None:
+def enable(*, packed: bool = False) -> None:
     """From now on, pass every optimizer that accelerate prepares to `make_fsdp_checkpointable`.
 
-    That covers transformers' Trainer and all that is built on either. Calling it again does
-    nothing.
+    That covers transformers' Trainer and all that is built on either. Calling it again only
+    changes ``packed``, which is passed on.
     """
-    _PATCH.apply()
+    disable()
+    _PATCHES[packed].apply()
 
 
 def disable() -> None:
     """Undo `enable`. Optimizers that have been prepared in the meantime stay checkpointable."""
-    _PATCH.undo()
+    for patch in _PATCHES.values():
+        patch.undo()

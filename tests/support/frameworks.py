@@ -37,7 +37,7 @@ STEPS, STOP = 6, 3
 class Job:
     framework: str
     layout: str  # ddp, fsdp1, fsdp1-flat or fsdp2
-    files: str  # full or sharded
+    files: str  # full, sharded or packed
     optimizer: str
     options: tuple[str, ...] = ()
     ours: bool = True
@@ -100,6 +100,14 @@ def without_us(job):
     return replace(job, ours=False)
 
 
+def _state_dict_type(job):
+    return "FULL_STATE_DICT" if job.files == "full" else "SHARDED_STATE_DICT"
+
+
+def _packed(job):
+    return {"packed": True} if job.files == "packed" else {}
+
+
 def _batch(step, device):
     generator = torch.Generator().manual_seed(1000 * step + dist.get_rank())
     return torch.randint(VOCABULARY, (4, 9), generator=generator).to(device)
@@ -127,7 +135,7 @@ def _accelerate(job, folder, save, resume, result):
         only_fsdp1 = {"use_orig_params": job.layout == "fsdp1", "sync_module_states": False}
         plugin = accelerate.FullyShardedDataParallelPlugin(
             fsdp_version=2 if job.layout == "fsdp2" else 1,
-            state_dict_type=f"{job.files.upper()}_STATE_DICT",
+            state_dict_type=_state_dict_type(job),
             auto_wrap_policy="transformer_based_wrap",
             transformer_cls_names_to_wrap=["Block"],
             **({} if job.layout == "fsdp2" else only_fsdp1),
@@ -152,7 +160,7 @@ def _accelerate(job, folder, save, resume, result):
     model, *prepared = accelerator.prepare(model, *optimizers, *schedulers)
     optimizers, schedulers = prepared[: len(parts)], prepared[len(parts) :]
     if job.ours:
-        optimizers = [make_fsdp_checkpointable(optimizer) for optimizer in optimizers]
+        optimizers = [make_fsdp_checkpointable(one, **_packed(job)) for one in optimizers]
     result.model = model
     assert not any(optimizer.state for optimizer in optimizers)
 
@@ -242,7 +250,7 @@ def _trainer(job, folder, save, resume, result):
     if job.layout != "ddp":
         config = {
             "version": int(job.layout[4]),
-            "state_dict_type": f"{job.files.upper()}_STATE_DICT",
+            "state_dict_type": _state_dict_type(job),
         }
         config |= {"use_orig_params": job.layout != "fsdp1-flat", "sync_module_states": False}
         settings |= {"fsdp": True, "fsdp_config": config}
@@ -265,7 +273,7 @@ def _trainer(job, folder, save, resume, result):
             result.model, result.optimizers = trainer.model_wrapped, [trainer.optimizer.optimizer]
 
     if job.ours and "subclass" not in job.options:
-        fsdp_lowbit_state.enable()
+        fsdp_lowbit_state.enable(**_packed(job))
     try:
         dataset = datasets.Dataset.from_list(data)
         trainer = kind(
@@ -286,7 +294,8 @@ def _strategy(job, ours, stock):
         return kind(
             data_parallel_size=dist.get_world_size(),
             tensor_parallel_size=1,
-            save_distributed_checkpoint=job.files == "sharded",
+            save_distributed_checkpoint=job.files != "full",
+            **_packed(job),
             **(options if stock is fabric_strategies else {}),
         )
     # Lightning refuses the CPU for exactly its own class.
@@ -294,9 +303,10 @@ def _strategy(job, ours, stock):
     precision = MixedPrecision(torch.bfloat16, torch.float32) if "bf16" in job.options else None
     return kind(
         auto_wrap_policy={Block},
-        state_dict_type=job.files,
+        state_dict_type="full" if job.files == "full" else "sharded",
         use_orig_params=job.layout == "fsdp1",
         mixed_precision=precision,
+        **_packed(job),
     )
 
 

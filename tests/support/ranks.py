@@ -18,6 +18,7 @@ _context.set_forkserver_preload(
         "bitsandbytes",
         "datasets",
         "fsdp_lowbit_state.checkpointable",
+        "fsdp_lowbit_state.packed.api",
         "lightning",
         "peft",
         "pytest",
@@ -31,6 +32,10 @@ _context.set_forkserver_preload(
         "trl.trainer.sft_trainer",
     ]
 )
+
+
+class RankDied(Exception):
+    pass
 
 
 def run_ranks(world_size, function, *args, backend="gloo", timeout=30, **kwargs):
@@ -54,14 +59,26 @@ def run_ranks(world_size, function, *args, backend="gloo", timeout=30, **kwargs)
 
 
 def _collect(pipes, timeout):
-    results = {}
+    results, failure = {}, None
     while len(results) < len(pipes):
-        ready = wait([pipe for pipe in pipes if pipe not in results], timeout)
+        # After a failure the others may be stuck, or one of them may be about to show as dead.
+        ready = wait([pipe for pipe in pipes if pipe not in results], 1 if failure else timeout)
+        if failure and not ready:
+            break
         assert ready, f"the ranks hang: no answer in {timeout} s"
         for pipe in ready:
-            error, results[pipe] = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
-            assert error is None, f"rank {pipes.index(pipe)} failed:\n{error}"
-    return [results[pipe] for pipe in pipes]
+            try:
+                error, result = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+            except EOFError:  # the others are then left to notice
+                results[pipe] = None
+                continue
+            results[pipe] = [result]
+            if error is not None and failure is None:
+                failure = f"rank {pipes.index(pipe)} failed:\n{error}"
+    if None in results.values():
+        raise RankDied(failure)
+    assert failure is None, failure
+    return [results[pipe][0] for pipe in pipes]
 
 
 def _main(sender, group, function, args, kwargs):

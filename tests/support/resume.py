@@ -44,3 +44,12 @@ def _check_is_a_real_test(run):
         has_codes *= dist.get_world_size()
         dist.all_gather_object(has_codes, has_codes[0])
     assert any(has_codes) == is_low_bit(run.setup.optimizer)
+
+
+def check_each(setups, route, folder, **options):
+    for index, setup in enumerate(setups):
+        (folder / str(index)).mkdir(exist_ok=True)
+        try:
+            check_resume(setup, route, folder / str(index), **options)
+        except AssertionError as error:
+            raise AssertionError(setup) from error

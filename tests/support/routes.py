@@ -20,6 +20,8 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+import fsdp_lowbit_state
+
 
 def _rank():
     return dist.get_rank() if dist.is_initialized() else 0
@@ -163,7 +165,21 @@ class Fsdp1:
         run.optimizer.load_state_dict(optim)
 
 
+@dataclass
+class Packed:
+    is_async: bool = False
+
+    def save(self, run, folder):
+        save = fsdp_lowbit_state.async_save if self.is_async else fsdp_lowbit_state.save
+        return save(folder, run.model, run.optimizer)
+
+    def load(self, run, folder):
+        return fsdp_lowbit_state.load(folder, run.model, run.optimizer)
+
+
 ROUTES = {
+    "packed": Packed(),
+    "packed-async": Packed(is_async=True),
     "dcp": Dcp(),
     "dcp-async": AsyncDcp(),
     "dcp-flatten": Dcp(StateDictOptions(flatten_optimizer_state_dict=True)),

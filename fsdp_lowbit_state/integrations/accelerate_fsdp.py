@@ -1,0 +1,187 @@
+"""Amends the four functions by which accelerate, and so Trainer, save and load under FSDP."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
+from accelerate.utils.modeling import is_peft_model
+from torch import nn
+from torch.distributed.fsdp import StateDictType
+
+from fsdp_lowbit_state.attach import adapter_of, unwrap
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.integrations import loading, packed
+from fsdp_lowbit_state.integrations.peft import restoring_adapters
+from fsdp_lowbit_state.integrations.sharded_tensors import allowing_sharded_tensors
+from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.patching import Patch
+
+
+def is_ours(optimizer: Any) -> bool:
+    return adapter_of(optimizer) is not None or packed.is_wanted([optimizer])
+
+
+def uses_ours(accelerator: Any) -> bool:
+    return any(map(is_ours, accelerator._optimizers))
+
+
+def _model_folder(folder: Any, index: int) -> Path:
+    """Where accelerate keeps sharded weights, and we a packed model with its optimizers."""
+    return Path(folder, f"{FSDP_MODEL_NAME}_{index}")
+
+
+def _optimizers_of(accelerator: Any, model: nn.Module) -> list[Any]:
+    models = accelerator._models
+    return [one for one in accelerator._optimizers if loading.owner(one, models) is model]
+
+
+def _weights(model: nn.Module, adapter_only: bool) -> api.Weights:
+    return "trainable" if adapter_only and is_peft_model(model) else "all"
+
+
+def _save_fsdp_model(
+    original: Callable[..., None],
+    fsdp_plugin: Any,
+    accelerator: Any,
+    model: nn.Module,
+    output_dir: str,
+    model_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> None:
+    where, folder = (
+        (output_dir, model_index, adapter_only, use_dcp),
+        _model_folder(output_dir, model_index),
+    )
+    if not uses_ours(accelerator):
+        original(fsdp_plugin, accelerator, model, *where)
+    elif packed.is_wanted(accelerator._optimizers):
+        optimizers = _optimizers_of(accelerator, model)
+        api.save(folder, model, optimizers, weights=_weights(model, adapter_only))
+    else:
+        with failing_together():
+            original(fsdp_plugin, accelerator, model, *where)
+            packed.retire(folder)
+
+
+def _save_fsdp_optimizer(
+    original: Callable[..., None],
+    fsdp_plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: nn.Module,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if not uses_ours(accelerator):
+        original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
+    elif not packed.is_wanted(accelerator._optimizers):  # or else it is saved with its model
+        model = loading.owner(optimizer, [model, *accelerator._models])
+        with failing_together():
+            original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
+
+
+def _load_fsdp_model(
+    original: Callable[..., Any],
+    fsdp_plugin: Any,
+    accelerator: Any,
+    model: nn.Module,
+    input_dir: str,
+    model_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> Any:
+    load = functools.partial(
+        original, fsdp_plugin, accelerator, model, input_dir, model_index, adapter_only, use_dcp
+    )
+    if not uses_ours(accelerator):
+        return load()
+    if packed.is_found(folder := _model_folder(input_dir, model_index)):
+        return api.load(folder, model, weights=_weights(model, adapter_only))
+    # A rank that failed to read its file would leave the others waiting.
+    with failing_together():
+        if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
+            if accelerator.is_main_process or not accelerator.is_fsdp2:
+                loading.read_file(full_file(input_dir, FSDP_MODEL_NAME, model_index))
+        elif not use_dcp:
+            _read_rank_file(input_dir, FSDP_MODEL_NAME, model_index)
+    is_fsdp1_lora = adapter_only and not accelerator.is_fsdp2 and is_peft_model(model)
+    with (
+        contextlib.nullcontext() if use_dcp else allowing_sharded_tensors(),
+        restoring_adapters(model) if is_fsdp1_lora else contextlib.nullcontext(),
+    ):
+        return load()
+
+
+def _load_fsdp_optimizer(
+    original: Callable[..., None],
+    fsdp_plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: nn.Module,
+    input_dir: str,
+    optimizer_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> None:
+    if uses_ours(accelerator):
+        model = loading.owner(optimizer, [model, *accelerator._models])
+        index = accelerator._models.index(model) if model in accelerator._models else 0
+        if packed.is_found(folder := _model_folder(input_dir, index)):
+            optimizers = _optimizers_of(accelerator, model)
+            if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each
+                api.load(folder, model, optimizers, weights="none")
+            return
+    if adapter_of(optimizer) is None:
+        where = (input_dir, optimizer_index, adapter_only, use_dcp)
+        return original(fsdp_plugin, accelerator, optimizer, model, *where)
+
+    if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
+        broadcast, state_dict = fsdp_plugin.optim_state_dict_config.rank0_only, None
+        with failing_together():
+            if accelerator.is_main_process or not broadcast:
+                path = full_file(input_dir, OPTIMIZER_NAME, optimizer_index)
+                state_dict = loading.read_file(path)
+        loading.load_full(model, optimizer, state_dict, broadcast=broadcast)
+    elif use_dcp:
+        folder = optimizer_folder(input_dir, optimizer_index)
+        if folder.name == folder.parent.name:  # accelerate accepts that folder itself
+            folder = folder.parent
+        loading.load_folder(model, optimizer, folder, "optimizer")
+    else:
+        with failing_together():
+            state_dict = _read_rank_file(input_dir, OPTIMIZER_NAME, optimizer_index)
+        loading.load_sharded(model, optimizer, state_dict)
+
+
+def full_file(folder: Any, stem: str, index: int) -> Path:
+    return Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin")
+
+
+def _read_rank_file(folder: Any, stem: str, index: int) -> Any:
+    own, beyond = (
+        Path(folder, f"{stem}_{index}_rank{rank}.bin")
+        for rank in (dist.get_rank(), dist.get_world_size())
+    )
+    if beyond.exists() or not own.exists():
+        raise InvalidStateError(
+            f"{str(folder)!r} does not have one {stem} file for each of {dist.get_world_size()} "
+            "ranks. With use_dcp=False, resume on as many ranks as saved it."
+        )
+    with allowing_sharded_tensors():
+        return loading.read_file(own)
+
+
+def optimizer_folder(folder: Any, index: int = 0) -> Path:
+    return Path(folder, f"{OPTIMIZER_NAME}_{index}")
+
+
+def fsdp_patches(module: Any) -> list[Patch]:
+    """For a module that has imported accelerate's four FSDP functions by name."""
+    arounds = (_save_fsdp_model, _save_fsdp_optimizer, _load_fsdp_model, _load_fsdp_optimizer)
+    return [Patch(module, around.__name__.lstrip("_"), around) for around in arounds]

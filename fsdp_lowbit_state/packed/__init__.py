@@ -1,0 +1,1 @@
+"""Packed checkpoints, which store codes and scales as they are. docs/format.md specifies them."""

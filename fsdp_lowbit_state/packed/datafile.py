@@ -1,0 +1,209 @@
+"""One safetensors file, every byte of which is under a checksum.
+
+Each array has a checksum for each of its chunks. They are the file's last array, and the manifest
+has the checksums of that array and of the header.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from fsdp_lowbit_state.errors import CheckpointError
+
+CHUNK_BYTES = 1 << 18
+SLICE_BYTES = 16 * CHUNK_BYTES  # what is moved at once: small enough to hash while in the cache
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_CHECKSUMS = "checksums"
+
+DTYPES = {
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class FileInfo(NamedTuple):
+    """What the manifest says of a file."""
+
+    name: str
+    size: int
+    header: str
+    checksums: str
+
+
+class Array(NamedTuple):
+    dtype: torch.dtype
+    numel: int
+    offset: int  # in the file
+    first_chunk: int  # in the checksums
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame the file for whatever goes wrong while its contents are taken apart."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+    except Exception as error:
+        raise CheckpointError(f"{str(path)!r} is damaged: {error!r:.300}.") from error
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def header(arrays: Mapping[str, Tensor], metadata: Any) -> tuple[bytes, list[str]]:
+    """Return the start of a file, and the order in which the arrays follow it."""
+    entries: dict[str, Any] = {"__metadata__": {"packed": json.dumps(metadata, separators=",:")}}  # type: ignore[arg-type]
+    # Wide elements first, so that every array is aligned.
+    order, offset = sorted(arrays, key=lambda key: -arrays[key].itemsize), 0
+    chunks = sum(-(-array.nbytes // CHUNK_BYTES) for array in arrays.values())
+    table = torch.empty(8 * chunks, dtype=torch.uint8, device="meta")
+    for key, array in (*((key, arrays[key]) for key in order), (_CHECKSUMS, table)):
+        if array.dtype not in DTYPE_NAMES:
+            raise CheckpointError(f"{key!r} is {array.dtype}, which safetensors cannot hold.")
+        where = [offset, offset := offset + array.nbytes]
+        entries[key] = {
+            "dtype": DTYPE_NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": where,
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise CheckpointError(f"{len(arrays)} arrays are too many for one file's header.")
+    return len(text).to_bytes(8, "little") + text, order
+
+
+def write(path: Path, arrays: Mapping[str, Tensor], metadata: Any) -> FileInfo:
+    """Write a new file, and return once it is on the disk."""
+    start, order = header(arrays, metadata)
+    checksums: list[int] = []
+    with open(path, "xb") as file:
+        file.write(start)
+        for key in order:
+            for part in as_bytes(arrays[key]).split(SLICE_BYTES):
+                data = (part if part.is_cpu else _staging(part).copy_(part)).numpy().data
+                checksums += _checksums(data)
+                file.write(data)
+        table = numpy.array(checksums, "<u8").tobytes()
+        file.write(table)
+        file.flush()
+        os.fsync(file.fileno())
+        return FileInfo(path.name, file.tell(), xxh3_64_hexdigest(start), xxh3_64_hexdigest(table))
+
+
+class DataFile:
+    """Reads ranges of a file's arrays, and verifies all that it reads. Safe between threads."""
+
+    def __init__(self, folder: Path, info: FileInfo) -> None:
+        self.path = folder / info.name
+        self._chunk = functools.lru_cache(maxsize=4)(self._read_chunk)
+        with reading(self.path):
+            if (size := self.path.stat().st_size) != info.size:
+                raise self._damaged(f"it has {size} bytes instead of {info.size}")
+            with open(self.path, "rb") as file:
+                length = int.from_bytes(start := file.read(8), "little")
+                start += file.read(min(length, size, MAX_HEADER_BYTES))
+                if xxh3_64_hexdigest(start) != info.header:
+                    raise self._damaged("the checksum of its header does not match")
+                entries = json.loads(start[8:])
+                self.metadata = json.loads(entries.pop("__metadata__")["packed"])
+                self.arrays = _index(entries, len(start), size)
+                file.seek((table := self.arrays.pop(_CHECKSUMS)).offset)
+                data = file.read(table.nbytes)
+            if xxh3_64_hexdigest(data) != info.checksums or len(data) != 8 * table.first_chunk:
+                raise self._damaged("its table of checksums does not match")
+            self._checksums = numpy.frombuffer(data, "<u8")
+
+    def read(self, key: str, start: int, stop: int) -> Tensor:
+        """Return a range of an array's elements, on the host."""
+        dtype = self.arrays[key].dtype
+        values = torch.empty(stop - start, dtype=dtype, device="cpu")
+        out, first, last = as_bytes(values), start * dtype.itemsize, stop * dtype.itemsize
+        at = first
+        while at < last:
+            index, skipped = divmod(at, CHUNK_BYTES)
+            if size := 0 if skipped else (last - at) // CHUNK_BYTES * CHUNK_BYTES:
+                self._read_verified(key, at, out[at - first :][:size])
+            else:  # a chunk is verified whole, and kept, since the next range starts in it
+                size = len(part := self._chunk(key, index)[skipped:][: last - at])
+                out[at - first :][:size] = part
+            at += size
+        return values
+
+    def read_into(self, key: str, start: int, out: Tensor) -> None:
+        """Fill at most `SLICE_BYTES` on any device, from a chunk's start to a chunk's end."""
+        if out.is_cpu and not torch.cuda.is_initialized():
+            self._read_verified(key, start, out)
+        else:  # also for paged buffers, which only look as if they were on the CPU
+            self._read_verified(key, start, staged := _staging(out))
+            out.copy_(staged)
+
+    def _read_chunk(self, key: str, index: int) -> Tensor:
+        size = min(CHUNK_BYTES, self.arrays[key].nbytes - index * CHUNK_BYTES)
+        chunk = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._read_verified(key, index * CHUNK_BYTES, chunk)
+        return chunk
+
+    def _read_verified(self, key: str, start: int, out: Tensor) -> None:
+        array, data = self.arrays[key], out.numpy().data
+        with reading(self.path), open(self.path, "rb") as file:
+            file.seek(array.offset + start)
+            is_whole = file.readinto(data) == len(data)
+        found, first = _checksums(data), array.first_chunk + start // CHUNK_BYTES
+        if not is_whole or found != self._checksums[first : first + len(found)].tolist():
+            raise self._damaged(f"the checksum of {key!r} does not match")
+
+    def _damaged(self, why: str) -> CheckpointError:
+        return CheckpointError(f"{str(self.path)!r} is damaged: {why}.")
+
+
+def _index(entries: Mapping[str, Any], start: int, size: int) -> dict[str, Array]:
+    arrays, offset, chunks = {}, start, 0
+    for key, entry in entries.items():
+        shape: Sequence[int] = entry["shape"]
+        if not all(type(side) is int and side >= 0 for side in shape):
+            raise ValueError(f"{key!r} has the shape {shape}")
+        array = arrays[key] = Array(DTYPES[entry["dtype"]], math.prod(shape), offset, chunks)
+        offset, chunks = offset + array.nbytes, chunks + -(-array.nbytes // CHUNK_BYTES)
+        if entry["data_offsets"] != [array.offset - start, offset - start] or offset > size:
+            raise ValueError(f"{key!r} does not lie where it should, or is larger than the file")
+    if offset != size:
+        raise ValueError("the arrays do not fill the file")
+    return arrays
+
+
+def _checksums(data: memoryview) -> list[int]:
+    return [
+        xxh3_64_intdigest(data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES)
+    ]
+
+
+def _staging(like: Tensor) -> Tensor:
+    """Pinned bytes, which torch's caching allocator hands out again and again."""
+    with torch.cuda.device_of(like):
+        return torch.empty(len(like), dtype=torch.uint8, device="cpu", pin_memory=True)

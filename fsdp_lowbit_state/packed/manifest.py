@@ -1,0 +1,239 @@
+"""The file that says what a checkpoint holds. Replacing it commits a save."""
+
+import contextlib
+import json
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.packed import values
+from fsdp_lowbit_state.packed.datafile import FileInfo, reading
+from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape
+
+NAME = "manifest.json"
+VERSION = 1
+MAX_BYTES = 1 << 28
+MAX_RANKS = 1 << 20
+MODEL = "model"  # the section of the weights. Those of optimizers are "optimizer", "optimizer.1"...
+
+# Only these names are ever opened or deleted, so no manifest can lead out of its folder.
+OWN_FILE = re.compile(r"packed-[0-9a-f]{16}(-\d+-\d+\.safetensors|\.manifest\.tmp)", re.ASCII)
+_START = b'{"format":"fsdp-lowbit-state","checksum":"'
+_DIGITS = 16
+
+Runs = tuple[range, ...]  # a list of ranks, which is mostly regular
+
+
+class Entry(NamedTuple):
+    """A named tensor, or a parameter's optimizer state."""
+
+    shape: Shape
+    layout: Layout
+    owners: int  # the index of the list of the ranks that wrote its pieces
+    group: int | None = None  # the index of its parameter group
+
+
+class Group(NamedTuple):
+    algorithm: str
+    moments: tuple[str, ...]  # none are listed for an optimizer without an adapter
+    position: int  # among the groups of its optimizer
+    settings: dict[str, Any]
+
+
+@dataclass
+class Manifest:
+    world_size: int
+    sections: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    owners: list[Runs] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, int] = field(default_factory=dict)  # the rank that wrote each
+    files: list[list[FileInfo]] = field(default_factory=list)  # by rank
+    versions: dict[str, str] = field(default_factory=dict)
+    committed_ns: int = 0
+
+    def owner(self, entry: Entry, piece: int) -> int:
+        for run in self.owners[entry.owners]:
+            if piece < len(run):
+                return run[piece]
+            piece -= len(run)
+        raise IndexError(piece)
+
+
+def to_runs(ranks: tuple[int, ...]) -> Runs:
+    runs: list[range] = []
+    for rank in ranks:
+        last = runs[-1] if runs else range(0)
+        step = rank - last[0] if len(last) == 1 else last.step
+        if last and rank == last[-1] + step:
+            runs[-1] = range(last.start, rank + step, step)
+        else:
+            runs.append(range(rank, rank + 1))
+    return tuple(runs)
+
+
+def commit(manifest: Manifest, folder: Path, generation: str) -> None:
+    """Atomically make ``manifest`` that of ``folder``, once its files are sure to outlast it."""
+    temporary = folder / f"packed-{generation}.manifest.tmp"
+    with open(temporary, "xb") as file:
+        file.write(dumps(manifest))
+        file.flush()
+        os.fsync(file.fileno())
+    _sync(folder)
+    os.replace(temporary, folder / NAME)
+    _sync(folder)
+    _sync(folder.parent)
+
+
+def remove_unlisted(folder: Path, manifest: Manifest) -> None:
+    """Delete the files that are ours by name, but not those of ``manifest``."""
+    kept = {info.name for files in manifest.files for info in files}
+    for name in os.listdir(folder):
+        if OWN_FILE.fullmatch(name) and name not in kept:
+            with contextlib.suppress(OSError):  # the next save tries again
+                (folder / name).unlink()
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether ``folder`` has our manifest, intact or not, rather than none or someone else's."""
+    if not (folder / NAME).is_file():
+        return False
+    with open(folder / NAME, "rb") as file:
+        is_marked = file.read(len(_START)) == _START
+    return is_marked or any(OWN_FILE.fullmatch(name) for name in os.listdir(folder))
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    with reading(path):
+        if not path.is_file():
+            raise CheckpointError(
+                f"{str(folder)!r} is no finished packed checkpoint: {NAME} is missing."
+            )
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"a manifest has at most {MAX_BYTES} bytes")
+        data = path.read_bytes()
+        if not data.startswith(_START) or signed(data[len(_START) + _DIGITS :]) != data:
+            raise CheckpointError(
+                f"{str(path)!r} is damaged, or not ours: its checksum does not match."
+            )
+        document = json.loads(data)
+        if _count(document["version"]) != VERSION:
+            raise CheckpointError(
+                f"{str(path)!r} has format version {document['version']}, but this release reads "
+                f"only version {VERSION}. Upgrade fsdp-lowbit-state."
+            )
+        return _parse(document)
+
+
+def dumps(manifest: Manifest) -> bytes:
+    document = {
+        "version": VERSION,
+        "committed_ns": manifest.committed_ns,
+        "versions": manifest.versions,
+        "world_size": manifest.world_size,
+        "owners": [[[r.start, r.stop, r.step] for r in runs] for runs in manifest.owners],
+        "groups": [g._asdict() | {"settings": values.to_json(g.settings)} for g in manifest.groups],
+        "sections": {
+            section: {name: _entry_to_json(entry) for name, entry in entries.items()}
+            for section, entries in manifest.sections.items()
+        },
+        "aliases": manifest.aliases,
+        "objects": manifest.objects,
+        "files": [[info._asdict() for info in files] for files in manifest.files],
+    }
+    return signed(b'",' + json.dumps(document, separators=(",", ":")).encode()[1:])
+
+
+def signed(rest: bytes) -> bytes:
+    """Put the fixed start and the checksum before the ``rest`` of a manifest."""
+    return _START + xxh3_64_hexdigest(rest).encode() + rest
+
+
+def _entry_to_json(entry: Entry) -> dict[str, Any]:
+    layout = entry.layout
+    cut = {"cuts": layout.cuts} if isinstance(layout, Grid) else {"flat": vars(layout)}
+    group = {} if entry.group is None else {"group": entry.group}
+    return {"shape": entry.shape, **cut, "owners": entry.owners, **group}
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    """Check everything that later arithmetic relies on. Any exception means damage."""
+    ranks = _count(document["world_size"], MAX_RANKS + 1)
+    manifest = Manifest(ranks, committed_ns=_count(document["committed_ns"]))
+    manifest.versions = {name: _text(text) for name, text in document["versions"].items()}
+    manifest.aliases = {alias: _text(name) for alias, name in document["aliases"].items()}
+    manifest.objects = {key: _count(rank, ranks) for key, rank in document["objects"].items()}
+    manifest.files = [[_parse_file(**info) for info in files] for files in document["files"]]
+    if len(manifest.files) != ranks:
+        raise ValueError(f"it lists the files of {len(manifest.files)} ranks out of {ranks}")
+    for runs in document["owners"]:
+        manifest.owners.append(tuple(range(*run) for run in runs))
+        for run in manifest.owners[-1]:
+            _count(run[0], ranks), _count(run[-1], ranks)
+    for group in document["groups"]:
+        moments, settings = tuple(map(_text, group["moments"])), values.from_json(group["settings"])
+        algorithm, position = _text(group["algorithm"]), _count(group["position"])
+        manifest.groups.append(Group(algorithm, moments, position, {**settings}))
+
+    total_bytes = sum(info.size for files in manifest.files for info in files)
+    for section, entries in document["sections"].items():
+        manifest.sections[section] = {}
+        for name, entry in entries.items():
+            try:
+                parsed = _parse_entry(entry, manifest, has_group=section != MODEL)
+                if section == MODEL and math.prod(parsed.shape) > total_bytes:
+                    raise ValueError(f"the shape {parsed.shape} is larger than all the files")
+            except ValueError as error:
+                raise ValueError(f"for {name!r}, {error}") from None
+            manifest.sections[section][name] = parsed
+    return manifest
+
+
+def _parse_file(name: str, size: int, header: str, checksums: str) -> FileInfo:
+    if not OWN_FILE.fullmatch(name):
+        raise ValueError(f"{name!r} is not the name of a data file in this folder")
+    return FileInfo(name, _count(size), _text(header), _text(checksums))
+
+
+def _parse_entry(entry: dict[str, Any], manifest: Manifest, *, has_group: bool) -> Entry:
+    shape = tuple(map(_count, entry["shape"]))
+    _count(len(shape), 65), _count(math.prod(shape))
+    layout: Layout
+    if "flat" in entry:
+        layout = Flat(**{key: _count(value) for key, value in entry["flat"].items()})
+        if layout.offset + math.prod(shape) > layout.size * layout.count:
+            raise ValueError("the pieces leave a gap")
+    else:
+        layout = Grid(tuple((_count(dim, len(shape)), _count(n)) for dim, n in entry["cuts"]))
+    owners = _count(entry["owners"], len(manifest.owners))
+    if not 0 < layout.count == sum(map(len, manifest.owners[owners])) <= manifest.world_size:
+        raise ValueError("the pieces leave a gap: they do not have one owner each")
+    group = _count(entry["group"], len(manifest.groups)) if has_group else None
+    return Entry(shape, layout, owners, group)
+
+
+def _count(value: Any, limit: int = 1 << 63) -> int:
+    if type(value) is not int or not 0 <= value < limit:
+        raise ValueError(f"expected a whole number below {limit}, but found {value!r:.40}")
+    return value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected a string, but found {value!r:.40}")
+    return value
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

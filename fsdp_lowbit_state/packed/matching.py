@@ -1,0 +1,133 @@
+"""Matches what this rank holds to a checkpoint's pieces, from the manifest and headers alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fsdp_lowbit_state import names, param_groups, saved_state
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.packed import layout, stored, values
+from fsdp_lowbit_state.packed.inventory import Shard
+from fsdp_lowbit_state.packed.manifest import Group
+from fsdp_lowbit_state.packed.optimizers import Access, Trained
+from fsdp_lowbit_state.packed.records import StoredRecord
+from fsdp_lowbit_state.packed.transfer import Wanted
+
+_REMEDY = "Build the model and the optimizers as they were when it was saved."
+
+
+class Matcher:
+    """Raises `InvalidStateError` on whatever does not fit.
+
+    Attributes:
+        claimed: The saved tensors that have been matched, by section and name.
+    """
+
+    def __init__(self, checkpoint: stored.Checkpoint) -> None:
+        self._checkpoint, self._manifest = checkpoint, checkpoint.manifest
+        self._spelling = {
+            (section, names.canonical(name)): name
+            for section, entries in self._manifest.sections.items()
+            for name in entries
+        }
+        self.claimed: set[tuple[str, str]] = set()
+
+    def shard(self, section: str, shard: Shard) -> list[Wanted]:
+        wanted = []
+        for segment in shard.segments:
+            if (name := self._saved_name(section, segment.name)) is None:
+                raise InvalidStateError(f"It has no {segment.name!r} in the {section}. {_REMEDY}")
+            if (shape := self._manifest.sections[section][name].shape) != segment.shape:
+                raise InvalidStateError(
+                    f"{name!r} was saved with the shape {list(shape)}, but now has "
+                    f"{list(segment.shape)}. {_REMEDY}"
+                )
+            self.claimed.add((section, name))
+            start = segment.start
+            for box in segment.layout.boxes(segment.shape, shard.piece):
+                wanted.append(Wanted(name, box, start, self._checkpoint.pieces(section, name, box)))
+                start += layout.numel(box)
+        return wanted
+
+    def state(self, item: Trained) -> tuple[list[Wanted], StoredRecord | None]:
+        """Also return the record that gives the step, or None if there is no state yet."""
+        first, group = item.shard.segments[0], self._group(item)
+        if group is None and not item.slot.param.requires_grad:
+            return [], None
+        wanted = self.shard(item.section, item.shard)
+        pieces = [piece for part in wanted for piece in part.pieces]
+        if not wanted and (isinstance(first.layout, layout.Grid) or item.shard.tensor.numel()):
+            # An empty shard of a DTensor counts steps like the others, and so does mere padding.
+            name = self._saved_name(item.section, first.name) or first.name
+            pieces = self._checkpoint.first_piece(item.section, name)
+        with saved_state.naming(first.name, torch.Size(first.shape)):
+            if group and group.algorithm != item.access.algorithm.name:
+                raise ValueError(
+                    f"it is the state of another algorithm, {group.algorithm!r}. Build the "
+                    "optimizer that saved it, or pass none to load only the weights."
+                )
+            for record in {piece.record for piece in pieces if piece.record.fields}:
+                item.access.check(item.slot, record.scalars, set(record.fields))
+        return wanted, stored.newest(pieces)
+
+    def settings(self, access: Access, trained: Sequence[Trained]) -> Iterator[dict[str, Any]]:
+        """A group takes the settings that its parameters had. An empty one goes by its position."""
+        for position, live in enumerate(access.optimizer.param_groups):
+            own = (t for t in trained if t.access is access and t.slot.group_index == position)
+            saved = list({id(group): group for group in map(self._group, own) if group}.values())
+            place = (access.algorithm.name, position)
+            saved = (
+                saved
+                or [g for g in self._manifest.groups if (g.algorithm, g.position) == place][:1]
+            )
+            try:
+                if len({repr(values.to_json(group.settings)) for group in saved}) > 1:
+                    raise ValueError(
+                        f"its parameters were saved with different settings. {_REMEDY}"
+                    )
+                if not saved:
+                    yield {}
+                    continue
+                yield param_groups.from_portable(
+                    saved[0].settings, live, access.algorithm, access.flags
+                )
+            except ValueError as error:
+                raise InvalidStateError(
+                    f"Cannot load parameter group {position}: {error}"
+                ) from None
+
+    def objects(
+        self, given: dict[str, dict[str, Any]], rank: int, world_size: int
+    ) -> tuple[dict[str, dict[str, Any]], list[str]]:
+        """Read the saved objects of each kind, and list those that are skipped."""
+        found: dict[str, dict[str, Any]] = {kind: {} for kind in given}
+        skipped = []
+        for key in self._manifest.objects:
+            kind, _, name = key.partition("/")
+            if kind == "extra" or (kind == "module" and name in given[kind]):
+                found[kind][name] = self._checkpoint.object(key)
+            elif kind == "per_rank" and self._manifest.world_size != world_size:
+                skipped.append(name)
+            elif kind == "per_rank" and self._checkpoint.has_object(key, rank):
+                found[kind][name] = self._checkpoint.object(key, rank)
+        for kind, targets in given.items():
+            for name in (
+                targets.keys() - found[kind].keys() - {*(skipped if kind == "per_rank" else ())}
+            ):
+                if kind == "module" or values.is_stateful(targets[name]):
+                    raise InvalidStateError(f"It has no {name!r} in its {kind} state. {_REMEDY}")
+        return found, skipped
+
+    def _saved_name(self, section: str, name: str) -> str | None:
+        for candidate in (name, self._manifest.aliases.get(name, name)):
+            if candidate in self._manifest.sections.get(section, {}):
+                return candidate
+            if found := self._spelling.get((section, names.canonical(candidate))):
+                return found
+        return None
+
+    def _group(self, item: Trained) -> Group | None:
+        if (name := self._saved_name(item.section, item.shard.segments[0].name)) is None:
+            return None
+        return self._manifest.groups[self._manifest.sections[item.section][name].group or 0]

@@ -1,0 +1,143 @@
+"""The optimizers' side of a packed checkpoint, with or without an adapter."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_lowbit_state import param_groups, portable, saved_state, sharding
+from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.algorithms import Algorithm
+from fsdp_lowbit_state.attach import adapter_of, unwrap
+from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.moments import Moment, PlainMoment
+from fsdp_lowbit_state.packed.inventory import Inventory, Shard
+from fsdp_lowbit_state.packed.manifest import Group
+
+
+class Access:
+    """Reads and replaces an optimizer's state through its adapter."""
+
+    def __init__(self, optimizer: Any, adapter: Adapter) -> None:
+        self.optimizer, self._adapter = optimizer, adapter
+        self.algorithm, self.flags = adapter.algorithm, adapter.flags
+
+    def groups(self) -> list[Group]:
+        return [
+            Group(
+                self.algorithm.name,
+                self.algorithm.moment_names(group),
+                position,
+                param_groups.to_portable(group, self.algorithm, self.flags),
+            )
+            for position, group in enumerate(self.optimizer.param_groups)
+        ]
+
+    def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
+        """The scalars and the moments of a parameter that has state."""
+        return {"step": int(self._adapter.get_step(slot))}, portable.live_moments(
+            self._adapter, slot
+        )
+
+    def check(self, slot: Slot, scalars: Mapping[str, Any], moments: set[str]) -> None:
+        saved_state.check_names(moments, self.algorithm.moment_names(slot.group), self.algorithm)
+        saved_state.read_step(scalars.get("step"))
+
+    def clear(self, slot: Slot) -> None:
+        portable.restore(self._adapter, slot, None)
+
+    def allocate(
+        self, slot: Slot, scalars: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
+    ) -> Mapping[str, Moment]:
+        """Replace a parameter's state, and return the moments, which are yet to be filled."""
+        portable.reallocate(self._adapter, slot)
+        self._adapter.set_step(slot, saved_state.read_step(scalars["step"]))
+        return self._adapter.moments(slot)
+
+
+class OrdinaryAccess(Access):
+    """For an optimizer whose state is scalars, and tensors in the shape of their parameter."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.algorithm, self.flags = Algorithm(type(optimizer).__name__), frozenset()
+
+    def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
+        scalars, moments = {}, {}
+        for key, value in self.optimizer.state[slot.param].items():
+            if isinstance(value, Tensor) and key != "step" and _is_like(value, slot.param):
+                moments[key] = PlainMoment(sharding.local(value))
+            elif isinstance(value, int | float | None) or (
+                type(value) is Tensor and not value.dim()
+            ):
+                scalars[key] = value
+            else:
+                why = f"its {key!r} is neither a scalar nor shaped like it, so it cannot be packed"
+                raise portable.unsupported(self.optimizer, slot, why)
+        return scalars, moments
+
+    def check(self, slot: Slot, scalars: Mapping[str, Any], moments: set[str]) -> None:
+        pass
+
+    def clear(self, slot: Slot) -> None:
+        self.optimizer.state.pop(slot.param, None)
+
+    def allocate(
+        self, slot: Slot, scalars: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
+    ) -> Mapping[str, Moment]:
+        self.clear(slot)
+        state = self.optimizer.state[slot.param]
+        device = (
+            slot.param.device if slot.group.get("capturable") or slot.group.get("fused") else "cpu"
+        )
+        state |= {
+            k: v.to(device, copy=True) if isinstance(v, Tensor) else v for k, v in scalars.items()
+        }
+        state |= {key: torch.zeros_like(slot.param, dtype=dtype) for key, dtype in dtypes.items()}
+        return {key: PlainMoment(sharding.local(state[key])) for key in dtypes}
+
+
+def _is_like(value: Tensor, param: Tensor) -> bool:
+    placements = [getattr(tensor, "placements", None) for tensor in (value, param)]
+    return value.shape == param.shape and placements[0] == placements[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A shard of the model, in one of the optimizers."""
+
+    section: str
+    access: Access
+    slot: Slot
+    shard: Shard
+
+
+def access_to(optimizer: Any) -> Access:
+    inner = unwrap(make_fsdp_checkpointable(optimizer))
+    if own_keys := [key for key in inner.state if not isinstance(key, Tensor)]:
+        raise CheckpointError(
+            f"optimizer.state has the key {own_keys[0]!r}, which is no parameter. Move it to extra."
+        )
+    adapter = adapter_of(inner)
+    return Access(inner, adapter) if adapter else OrdinaryAccess(inner)
+
+
+def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Trained]:
+    """State goes by its parameter's name. Only a parameter's second optimizer needs a section."""
+    uses: Counter[Tensor] = Counter()
+    for access in accesses:
+        for param, slot in {slot.param: slot for slot in slots(access.optimizer)}.items():
+            if param not in inventory.shards:
+                if not (param.requires_grad or access.optimizer.state.get(param)):
+                    continue
+                raise CheckpointError(
+                    f"The optimizer's parameter {slot.name!r} (shape {list(param.shape)}) is not "
+                    "in the model, so it has no name. Pass the whole model, as it is trained."
+                )
+            section = f"optimizer.{uses[param]}" if uses[param] else "optimizer"
+            uses[param] += 1
+            yield Trained(section, access, slot, inventory.shards[param])

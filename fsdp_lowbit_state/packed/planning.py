@@ -1,0 +1,133 @@
+"""Decides who writes what, with work that grows with tensors plus ranks, not their product.
+
+Each rank describes each of its sections without a word about which rank it is. Ranks that hold
+the same tensors thus send the same bytes, which the coordinator reads once.
+"""
+
+import math
+import pickle
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.packed import values
+from fsdp_lowbit_state.packed.inventory import Shard
+from fsdp_lowbit_state.packed.manifest import Entry, Group, Manifest, Runs, to_runs
+
+
+class Description(NamedTuple):
+    """What one rank holds. It travels between the ranks of a job, and is never in a file."""
+
+    sections: dict[str, bytes]
+    holders: list[Runs]  # who has the pieces of this rank's replicas
+    common: bytes
+    # Of each weight, a hash of its name and piece, and a few values. See `check_replicas`.
+    samples: dict[int, tuple[float, ...]]
+
+
+def describe(
+    sections: Mapping[str, Iterable[tuple[Shard, int | None]]],
+    groups: Sequence[Group],
+    aliases: Mapping[str, str],
+    object_keys: Iterable[str],
+) -> Description:
+    """``sections`` lists shards, each with the index of its parameter group if it has one."""
+    index_of: dict[tuple[int, ...], int] = {}
+    known: dict[int, int] = {}  # by identity first, since hashing a long list of ranks takes time
+
+    def holders(shard: Shard) -> int:
+        if id(shard.ranks) not in known:
+            known[id(shard.ranks)] = index_of.setdefault(shard.ranks, len(index_of))
+        return known[id(shard.ranks)]
+
+    described = {}
+    for section, shards in sections.items():
+        rows = [
+            ([segment[:3] for segment in shard.segments], holders(shard), shard.is_parameter, group)
+            for shard, group in shards
+        ]
+        described[section] = pack(rows)
+    settings = [group._replace(settings=values.to_json(group.settings)) for group in groups]
+    common = pack((settings, dict(aliases), list(object_keys)))
+    return Description(described, [to_runs(ranks) for ranks in index_of], common, {})
+
+
+def merge(descriptions: Sequence[Description]) -> Manifest:
+    """Make the manifest, which gives each piece to one of the ranks that hold it."""
+    manifest = Manifest(len(descriptions))
+    group_indices: dict[bytes, list[int]] = {}
+    known_groups: dict[str, int] = {}
+    alike: dict[tuple[str, bytes, bytes], list[int]] = defaultdict(list)
+    for rank, description in enumerate(descriptions):
+        for section, rows in description.sections.items():
+            alike[section, rows, description.common].append(rank)
+        if description.common not in group_indices:
+            groups, aliases, keys = unpack(description.common)
+            manifest.aliases |= aliases
+            manifest.objects = dict.fromkeys(keys, rank) | manifest.objects
+            labels = [repr(numbered) for numbered in enumerate(groups)]
+            for label, group in zip(labels, groups, strict=True):
+                if known_groups.setdefault(label, len(known_groups)) == len(manifest.groups):
+                    manifest.groups.append(
+                        group._replace(settings=values.from_json(group.settings))
+                    )
+            group_indices[description.common] = [known_groups[label] for label in labels]
+
+    owners: dict[Runs, int] = {}
+    for (section, packed, common), ranks in alike.items():
+        entries, rows = manifest.sections.setdefault(section, {}), unpack(packed)
+        sizes = [sum(math.prod(shape) for _, shape, _ in row[0]) for row in rows]
+        done, total = 0, sum(sizes) + 1
+        for (segments, holders, is_parameter, group), size in zip(rows, sizes, strict=True):
+            # The replicas share the parameters. Buffers may differ, and DDP goes by the first's.
+            rank = ranks[(done + size // 2) * len(ranks) // total if is_parameter else 0]
+            done += size
+            owner = owners.setdefault(descriptions[rank].holders[holders], len(owners))
+            group = None if group is None else group_indices[common][group]
+            for name, shape, layout in segments:
+                if entries.setdefault(name, Entry(shape, layout, owner, group)).shape != shape:
+                    raise CheckpointError(_clash(name))
+    manifest.owners = list(owners)
+    return manifest
+
+
+def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
+    segment = shard.segments[0]
+    entry = manifest.sections[section][segment.name]
+    return entry.layout == segment.layout and manifest.owner(entry, shard.piece) == rank
+
+
+def sample_key(name: str, piece: int) -> int:
+    return zlib.crc32(name.encode()) << 32 | piece
+
+
+def check_replicas(manifest: Manifest, descriptions: Sequence[Description]) -> None:
+    """Refuse to save one copy of weights that have one name, but are plainly not the same."""
+    seen: dict[int, tuple[float, ...]] = {}
+    for description in descriptions:
+        for key, sample in description.samples.items():
+            if (first := seen.setdefault(key, sample)) == sample:
+                continue
+            # Replicas under tensor parallelism may drift a little.
+            if math.dist(first, sample) > 0.5 * max(math.hypot(*first), math.hypot(*sample)):
+                names = (name for entries in manifest.sections.values() for name in entries)
+                raise CheckpointError(
+                    _clash(next(n for n in names if sample_key(n, 0) >> 32 == key >> 32))
+                )
+
+
+def _clash(name: str) -> str:
+    return (
+        f"Two ranks hold different tensors called {name!r}, and only one could be saved. Give "
+        "pipeline stages and experts their names in the whole model, or make them DTensors."
+    )
+
+
+def pack(value: object) -> bytes:
+    return zlib.compress(pickle.dumps(value), level=1)
+
+
+def unpack(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))

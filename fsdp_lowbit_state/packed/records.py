@@ -1,0 +1,155 @@
+"""A shard's weights or optimizer state as the arrays of a data file, and back."""
+
+import base64
+import functools
+import operator
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_lowbit_state.codecs import Codec
+from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment, to_host
+from fsdp_lowbit_state.packed import values
+from fsdp_lowbit_state.packed.datafile import DataFile, reading
+
+VALUES = "values"  # the one field of a weight
+
+
+@dataclass(eq=False)
+class Record:
+    """What is saved of one shard in one section. Without fields, it says "no state yet"."""
+
+    section: str
+    starts: dict[str, int]  # where each tensor's piece begins in the shard
+    numel: int
+    scalars: dict[str, Any]  # as JSON
+    codecs: dict[str, Codec | None]  # for each field, such as a moment
+    arrays: dict[str, Tensor]
+
+    @classmethod
+    def of(
+        cls,
+        section: str,
+        starts: dict[str, int],
+        numel: int,
+        scalars: Any,
+        fields: Mapping[str, Moment],
+    ) -> "Record":
+        record = cls(section, starts, numel, values.to_json(scalars), {}, {})
+        for name, moment in fields.items():
+            if not isinstance(moment, PlainMoment | QuantizedMoment):
+                moment = PlainMoment(to_host(moment, torch.float32))
+            record.codecs[name] = codec_of(moment)
+            record.arrays |= arrays_of(_key(section, starts, name), moment)
+        return record
+
+
+def codec_of(moment: Moment) -> Codec | None:
+    return moment.codec if isinstance(moment, QuantizedMoment) else None
+
+
+def arrays_of(key: str, moment: Moment) -> dict[str, Tensor]:
+    """The storage of a moment under the keys that it has in a file, if it is of a known kind."""
+    if isinstance(moment, QuantizedMoment):
+        return {f"{key}/codes": moment.codes, f"{key}/scales": moment.scales}
+    return {key: moment.values.detach()} if isinstance(moment, PlainMoment) else {}
+
+
+def metadata(records: Sequence[Record]) -> dict[str, Any]:
+    """What a file's header says of its records."""
+    codecs: dict[Codec, int] = {}
+    described = [
+        {
+            "section": record.section,
+            "starts": record.starts,
+            "numel": record.numel,
+            "scalars": record.scalars,
+            "fields": {
+                k: c and codecs.setdefault(c, len(codecs)) for k, c in record.codecs.items()
+            },
+        }
+        for record in records
+    ]
+    return {"records": described, "codecs": [_codec_to_json(codec) for codec in codecs]}
+
+
+class StoredMoment(Moment):
+    """One field of a record, still in its file."""
+
+    def __init__(self, file: DataFile, key: str, numel: int, codec: Codec | None) -> None:
+        self.file, self.key, self.codec = file, key, codec
+        self.shape, self.device = torch.Size([numel]), torch.device("cpu")
+        if codec is None:
+            self.dtype = file.arrays[key].dtype
+            self.arrays = {key: (self.dtype, numel)}
+        else:
+            self.dtype = torch.float32
+            self.arrays = {
+                f"{key}/codes": (torch.uint8, codec.code_bytes(numel)),
+                f"{key}/scales": (torch.float32, codec.block_count(numel)),
+            }
+        if any(file.arrays[key][:2] != expected for key, expected in self.arrays.items()):
+            raise ValueError(f"{key!r} does not have {numel} elements")
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if self.codec is None:
+            return self.file.read(self.key, start, stop)
+        first = start - start % self.codec.alignment
+        codes, scales = (
+            self.file.read(key, part.start, part.stop)
+            for key, part in zip(self.arrays, self.codec.locate(first, stop), strict=True)
+        )
+        return self.codec.decode(codes, scales, stop - first)[start - first :]
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        raise NotImplementedError("a checkpoint is read-only")
+
+
+@dataclass(eq=False)
+class StoredRecord:
+    file: DataFile
+    starts: dict[str, int]
+    numel: int
+    scalars: dict[str, Any]
+    fields: dict[str, StoredMoment]
+
+
+def stored_records(file: DataFile) -> dict[tuple[str, str], StoredRecord]:
+    """The records of a file, by section and by each tensor that they have a piece of."""
+    found: dict[tuple[str, str], StoredRecord] = {}
+    with reading(file.path):
+        codecs = [_codec_from_json(**codec) for codec in file.metadata["codecs"]]
+        for described in file.metadata["records"]:
+            section, starts, numel = (described[key] for key in ("section", "starts", "numel"))
+            if not all(type(n) is int and 0 <= n <= numel for n in (numel, *starts.values())):
+                raise ValueError(f"the pieces of {list(starts)} lie outside their shard")
+            fields = {
+                name: StoredMoment(
+                    file, _key(section, starts, name), numel, None if i is None else codecs[i]
+                )
+                for name, i in described["fields"].items()
+            }
+            record = StoredRecord(
+                file, starts, numel, {**values.from_json(described["scalars"])}, fields
+            )
+            found |= {(section, name): record for name in starts}
+    return found
+
+
+def _key(section: str, starts: Mapping[str, int], field: str) -> str:
+    return f"{section}/{next(iter(starts))}/{field}"
+
+
+def _codec_to_json(codec: Codec) -> dict[str, Any]:
+    codebook = base64.b64encode(struct.pack(f"<{len(codec.codebook)}d", *codec.codebook))
+    return vars(codec) | {"codebook": codebook.decode()}
+
+
+@functools.lru_cache(maxsize=32)
+def _codec_from_json(codebook: str, block_size: int, min_scale: float) -> Codec:
+    entries = struct.iter_unpack("<d", base64.b64decode(codebook))
+    return Codec(tuple(entry for (entry,) in entries), operator.index(block_size), float(min_scale))

@@ -1,0 +1,51 @@
+"""Threads for reading and writing, which release the GIL while they copy and hash."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch.futures import Future
+
+T = TypeVar("T")
+
+MAX_THREADS = 8
+
+
+def run_all(tasks: Sequence[Callable[[], T]], threads: int | None = None) -> list[T]:
+    """Return what each task returns, or raise the first error once all threads have stopped.
+
+    Not a ``ThreadPoolExecutor``, which takes no work while the interpreter waits for us to exit.
+    """
+    results: list[Any] = [None] * len(tasks)
+    errors: list[BaseException] = []
+    queue = list(enumerate(tasks))[::-1]
+
+    def work() -> None:
+        while not errors:
+            try:
+                index, task = queue.pop()
+            except IndexError:
+                return
+            try:
+                results[index] = task()
+            except BaseException as error:
+                errors.append(error)
+
+    count = min(threads or os.cpu_count() or 1, MAX_THREADS, len(tasks))
+    helpers = [threading.Thread(target=work) for _ in range(count - 1)]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def completed(result: T) -> Future[T]:
+    """DCP wants a future even of work that is done."""
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
