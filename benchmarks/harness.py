@@ -81,12 +81,16 @@ def seconds(work: Callable[[], Any], calls: int = 1) -> float:
 
 
 def medians(
-    works: Mapping[str, Callable[[], Any]], repeats: int, calls: int = 1
+    works: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    calls: int = 1,
+    before: Callable[[str], Any] = str,
 ) -> dict[str, float]:
     """Seconds per call. The contenders take turns, in both orders, after a round of warm-up."""
     samples: dict[str, list[float]] = {name: [] for name in works}
     for turn in range(repeats + 1):
         for name in reversed(list(works)) if turn % 2 else works:
+            before(name)
             samples[name].append(seconds(works[name], calls) / calls)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 

@@ -62,11 +62,21 @@ def _raw(folder: Path, data: torch.Tensor, mode: str) -> None:
         list(pool.map(move, range(THREADS), data.chunk(THREADS)))
 
 
-def _cold(folder: Path, work: Any) -> float:
-    for path in folder.iterdir():
+def _remove(root: Path, name: str) -> None:
+    if dist.get_rank() == 0:
+        shutil.rmtree(root / name, ignore_errors=True)
+        os.sync()
+
+
+def _clear(optimizers: dict[str, Any], name: str) -> None:
+    if name in optimizers:
+        optimizers[name].state.clear()
+
+
+def _evict(root: Path, name: str) -> None:
+    for path in (root / name).iterdir():
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return seconds(work)
 
 
 def _stall(start: Any) -> float:
@@ -85,6 +95,7 @@ def packed(args: argparse.Namespace) -> None:
         ours, theirs = (OPTIMIZERS["torchao 8-bit"](model.parameters()) for _ in range(2))
         with torch.compiler.set_stance("default"):
             step_once(ours), step_once(theirs)
+        repeats = args.repeats * (1 if shape == "tiny" else 3)
         folders = {name: args.folder / name for name in ("packed", "torchao", "raw")}
         size = int(6.03 * sum(param.to_local().numel() for param in model.parameters()))
         live = torch.randint(256, (size,), dtype=torch.uint8, device=DEVICE)
@@ -103,13 +114,14 @@ def packed(args: argparse.Namespace) -> None:
             "raw": partial(_raw, folders["raw"], host, "rb"),
         }
         results = {
-            "save": medians(saves, 2 * args.repeats + 1),
-            "load": medians(loads, args.repeats),
+            "save": medians(saves, repeats, before=partial(_remove, args.folder)),
+            "overwrite": medians(saves, repeats),
+            "reload": medians(loads, repeats),
+            "reload, cold": medians(loads, args.repeats, before=partial(_evict, args.folder)),
         }
-        results["load, cold"] = {
-            name: statistics.median(_cold(folders[name], work) for _ in range(args.repeats))
-            for name, work in loads.items()
-        }
+        with torch.compiler.set_stance("default"):  # torchao allocates its state by taking a step
+            clear = partial(_clear, {"packed": ours, "torchao": theirs})
+            results["load"] = medians(loads, args.repeats, before=clear)
         for job, times in results.items():
             ratios = (times["packed"] / times[peer] for peer in ("torchao", "raw"))
             row(shape, job, *(f"{x:.3f}" for x in times.values()), *(f"{x:.2f}" for x in ratios))

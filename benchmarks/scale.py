@@ -32,7 +32,7 @@ def llama_70b(rank: int, ranks: int, layers: int) -> Callable[[], State]:
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     shapes = [(8192, 8192)] * 2 + [(1024, 8192)] * 2 + [(28672, 8192)] * 2 + [(8192, 28672)]
     with torch.device("meta"):
-        parts = [nn.Embedding(128256, 8192) for _ in range(2)]
+        parts = [nn.Embedding(131072, 8192) for _ in range(2)]
         for _ in range(layers):
             linears = (nn.Linear(columns, rows, bias=False) for rows, columns in shapes)
             parts.append(nn.Sequential(*linears, nn.RMSNorm(8192), nn.RMSNorm(8192)))

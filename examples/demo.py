@@ -113,7 +113,7 @@ def train(
         state["optimizer"] = get_state_dict(model, optimizer)[1]
     dcp.save(state, checkpoint_id=out)
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 def run(

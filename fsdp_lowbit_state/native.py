@@ -4,6 +4,7 @@ Neither library is imported, so one's checkpoint loads where only the other is i
 Every function raises ``ValueError`` on what it does not recognise, and callers add the context.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,8 @@ _BNB_KEYS = {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2",
 # Each step writes these before it reads them, or they belong to features that have been removed.
 _BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2", "gnorm_vec"}
 
+_codec = functools.lru_cache(maxsize=32)(Codec)  # thousands of moments share two or three
+
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
@@ -37,9 +40,9 @@ def tensor_moment(tensor: Any) -> Moment:
     if kind.__name__ in _TORCHAO_CLASSES and kind.__module__.startswith("torchao."):
         block_size = tensor.numel() // tensor.scale.numel()
         if tensor.codes.dtype == _FP8:
-            codec = Codec(_FP8_CODEBOOK, block_size, _TORCHAO_MIN_ABSMAX / torch.finfo(_FP8).max)
+            codec = _codec(_FP8_CODEBOOK, block_size, _TORCHAO_MIN_ABSMAX / torch.finfo(_FP8).max)
         else:
-            codec = Codec(tuple(tensor.qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
+            codec = _codec(tuple(tensor.qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
         return QuantizedMoment(tensor.codes, tensor.scale, codec, tensor.shape)
     if not is_plain(tensor):
         raise ValueError(f"its state holds a {kind.__name__}, which no adapter can read")
@@ -155,4 +158,4 @@ def _bnb_moment(data: Tensor, scales: Tensor | None, codebook: Tensor | None) ->
         (size for size in _BNB_BLOCK_SIZES if -(-data.numel() // size) == scales.numel()),
         _BNB_BLOCK_SIZES[0],
     )
-    return QuantizedMoment(data, scales, Codec(tuple(codebook.tolist()), block_size), data.shape)
+    return QuantizedMoment(data, scales, _codec(tuple(codebook.tolist()), block_size), data.shape)

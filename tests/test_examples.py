@@ -20,8 +20,13 @@ def output_of(*command):
 
 
 def torchrun(ranks, script, *args):
+    # On a busy machine gloo's threads may still be tidying up at exit, which aborts the process.
+    run_and_linger = (
+        "import runpy, sys, time; del sys.argv[0]; runpy.run_path(sys.argv[0]); time.sleep(0.5)"
+    )
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return output_of(*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script, *args)
+    launcher += [f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c", run_and_linger]
+    return output_of(*launcher, EXAMPLES / script, *args)
 
 
 @pytest.mark.parametrize(

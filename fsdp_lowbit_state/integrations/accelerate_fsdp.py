@@ -36,8 +36,7 @@ def _model_folder(folder: Any, index: int) -> Path:
 
 
 def _optimizers_of(accelerator: Any, model: nn.Module) -> list[Any]:
-    models = accelerator._models
-    return [one for one in accelerator._optimizers if loading.owner(one, models) is model]
+    return [one for one in accelerator._optimizers if loading.trains(one, model)]
 
 
 def _weights(model: nn.Module, adapter_only: bool) -> api.Weights:
@@ -80,8 +79,9 @@ def _save_fsdp_optimizer(
 ) -> None:
     if not uses_ours(accelerator):
         original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
-    elif not packed.is_wanted(accelerator._optimizers):  # or else it is saved with its model
-        model = loading.owner(optimizer, [model, *accelerator._models])
+        return
+    model = loading.owner(optimizer, [model, *accelerator._models])
+    if not packed.is_wanted(accelerator._optimizers):  # or else it was saved with that model
         with failing_together():
             original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
 
@@ -131,7 +131,8 @@ def _load_fsdp_optimizer(
 ) -> None:
     if uses_ours(accelerator):
         model = loading.owner(optimizer, [model, *accelerator._models])
-        index = accelerator._models.index(model) if model in accelerator._models else 0
+        models = enumerate(accelerator._models)
+        index = next((i for i, one in models if loading.trains(optimizer, one)), 0)
         if packed.is_found(folder := _model_folder(input_dir, index)):
             optimizers = _optimizers_of(accelerator, model)
             if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each

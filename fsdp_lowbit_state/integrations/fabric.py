@@ -50,8 +50,8 @@ class _LowBit(Strategy):
         elif filter is not None or storage_options is not None:
             raise TypeError("A packed checkpoint takes neither filter nor storage_options.")
         else:
-            models, optimizers, extra = _take_apart(state)
-            api.save(path, models, optimizers, extra=extra)
+            model, optimizers, extra = _take_apart(state)
+            packed.save(path, model, optimizers, extra=extra)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -88,16 +88,17 @@ class _LowBit(Strategy):
         return remainder
 
 
-def _take_apart(state: dict[str, Any]) -> tuple[list[nn.Module], list[Optimizer], dict[str, Any]]:
-    models = [value for value in state.values() if isinstance(value, nn.Module)]
+def _take_apart(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict[str, Any]]:
+    models = {key: value for key, value in state.items() if isinstance(value, nn.Module)}
+    model = next(iter(models.values())) if len(models) == 1 else nn.ModuleDict(models)
     optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
     rest = {k: v for k, v in state.items() if not isinstance(v, nn.Module | Optimizer)}
-    return models, optimizers, rest
+    return model, optimizers, rest
 
 
 def _load_packed(path: Path, state: dict[str, Any], strict: bool) -> dict[str, Any]:
-    models, optimizers, rest = _take_apart(state)
-    remainder = api.load(path, models, optimizers, extra=rest).extra
+    model, optimizers, rest = _take_apart(state)
+    remainder = api.load(path, model, optimizers, extra=rest).extra
     for key, value in rest.items():
         if key in remainder:
             state[key] = remainder.pop(key)

@@ -1,6 +1,7 @@
 """Strategies for Lightning's Trainer. Importing this module registers them by name."""
 
 import io
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,22 @@ from fsdp_lowbit_state.packed import api
 from fsdp_lowbit_state.patching import replaced
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
+
+
+@dataclass
+class _Rest:
+    """All else in a checkpoint, as bytes: Lightning's ``weights_only`` decides what they may be."""
+
+    checkpoint: dict[str, Any]
+    weights_only: bool | None = None
+
+    def state_dict(self) -> torch.Tensor:
+        torch.save(self.checkpoint, file := io.BytesIO())
+        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+
+    def load_state_dict(self, data: torch.Tensor) -> None:
+        file = io.BytesIO(data.numpy().data)
+        self.checkpoint = torch.load(file, map_location="cpu", weights_only=self.weights_only)
 
 
 class _LowBit(Strategy):
@@ -54,22 +71,17 @@ class _LowBit(Strategy):
                 packed.retire(path)
             return
         optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
-        # As bytes, so that Lightning's own `weights_only` decides what may be read from them.
-        with failing_together():
-            torch.save(checkpoint, rest := io.BytesIO())
-        data = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
-        api.save(path, self.model, optimizers, extra={"lightning": data})
+        packed.save(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         path = Path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
         state = self.lightning_module.trainer.state
         if packed.is_found(path):
-            report = api.load(
-                path, self.model, self.optimizers if state.fn == TrainerFn.FITTING else []
-            )
-            rest = io.BytesIO(report.extra["lightning"].numpy().data)
-            return torch.load(rest, map_location="cpu", weights_only=weights_only)
+            optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
+            rest = _Rest({}, weights_only)
+            api.load(path, self.model, optimizers, extra={"lightning": rest})
+            return rest.checkpoint
 
         # Each stock strategy goes by one of these to tell whether there are optimizers to load.
         with failing_together(), replaced(state, "fn", None), replaced(self, "_optimizers", []):

@@ -19,9 +19,11 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import names, saved_state
+from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.attach import adapter_of, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
@@ -45,11 +47,17 @@ def require_readable(path: Path) -> None:
             raise InvalidStateError(f"{str(path)!r} is missing, cut short or not a checkpoint.")
 
 
+def trains(optimizer: Any, model: nn.Module) -> bool:
+    """Whether all the parameters of ``optimizer`` are those of ``model``."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # after an evaluation, it still shows its gathered parameters
+    return {slot.param for slot in slots(optimizer)} <= set(model.parameters())
+
+
 def owner(optimizer: Any, models: Iterable[nn.Module]) -> nn.Module:
-    """The first of ``models`` that has all the parameters of ``optimizer``."""
-    own = {param for group in optimizer.param_groups for param in group["params"]}
     for model in models:
-        if own <= set(model.parameters()):
+        if trains(optimizer, model):
             return model
     raise InvalidStateError(
         "No one model has all the parameters of the optimizer, so they cannot be named. Make one "

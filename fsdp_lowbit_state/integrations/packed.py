@@ -7,7 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from fsdp_lowbit_state.attach import unwrap
-from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.packed import api, manifest
 
 
 def is_wanted(optimizers: Iterable[Any]) -> bool:
@@ -18,8 +19,24 @@ def is_found(folder: Path) -> bool:
     return manifest.is_ours(folder)
 
 
+def save(path: Path, *args: Any, **kwargs: Any) -> None:
+    """Save to a folder, where Lightning may have left a full checkpoint as a file."""
+    if not path.is_file():
+        return api.save(path, *args, **kwargs)
+    beside = path.with_name(f"{path.name}.packed")
+    api.save(beside, *args, **kwargs)
+    with failing_together():
+        if _is_first_rank():
+            path.unlink()
+            beside.rename(path)
+
+
+def _is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 def retire(folder: Path) -> None:
     """After a stock save, remove the older packed one in its place, which a load would prefer."""
-    if (not dist.is_initialized() or dist.get_rank() == 0) and is_found(folder):
+    if _is_first_rank() and is_found(folder):
         (folder / manifest.NAME).unlink()
         manifest.remove_unlisted(folder, manifest.Manifest(0))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class LoadReport:
         per_rank: Likewise, of this rank's ``per_rank``.
         skipped: The keys of ``per_rank``, if they were saved on another number of ranks.
         world_size: The number of ranks that saved the checkpoint.
-        versions: Of the libraries that did.
+        topology: The ways in which they had sharded the model, for people to read.
+        versions: Of their libraries.
     """
 
     exact: tuple[str, ...]
@@ -53,6 +55,7 @@ class LoadReport:
     per_rank: dict[str, Any]
     skipped: tuple[str, ...]
     world_size: int
+    topology: tuple[str, ...]
     versions: dict[str, str]
 
     def __repr__(self) -> str:
@@ -64,6 +67,19 @@ class LoadReport:
         )
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Our many small objects would set off a full garbage collection, which takes 0.2 s."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def save(
     path: PathLike,
     model: Models,
@@ -89,11 +105,12 @@ def save(
     Raises:
         LowBitStateError: On every rank, if any fails. The previous checkpoint is then intact.
     """
-    team = _begin(process_group)
+    team = _begin(path, process_group)
     state = functools.partial(State.of, model, optimizer, extra, per_rank, weights, team.ranks)
     _write(path, team, lambda: saving.collect(state()))
 
 
+@_without_collections()
 def async_save(
     path: PathLike,
     model: Models,
@@ -108,7 +125,7 @@ def async_save(
 
     The next save or load waits for this one, and raises its error unless the future has.
     """
-    team = _begin(process_group)
+    team = _begin(path, process_group)
     # An error waits in here for the background thread, which takes it to the other ranks.
     copied: concurrent.futures.Future[saving.Contents] = concurrent.futures.Future()
     try:
@@ -121,6 +138,7 @@ def async_save(
     return background.start(team, functools.partial(_write, path, team, copied.result))
 
 
+@_without_collections()
 def load(
     path: PathLike,
     model: Models,
@@ -140,7 +158,7 @@ def load(
         LowBitStateError: On every rank, if any fails. Its text and its ``touched`` attribute say
             whether anything has been overwritten.
     """
-    team = _begin(process_group)
+    team = _begin(path, process_group)
     state = functools.partial(State.of, model, optimizer, extra, per_rank, weights, team.ranks)
     planner = PackedLoadPlanner(path, state, team.rank, len(team.ranks))
     try:
@@ -173,10 +191,11 @@ def _commit_time(folder: Path) -> int:
         return (folder / manifest.NAME).stat().st_mtime_ns
 
 
-def _begin(process_group: dist.ProcessGroup | None) -> Team:
+def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> Team:
     background.wait()  # making a group is not safe beside a thread that uses one
-    team = background.team_of(process_group)
-    background.finish(team)
+    with _as_our_error("open", path):
+        team = background.team_of(process_group)
+        background.finish(team)
     return team
 
 
@@ -187,7 +206,7 @@ def _write(path: PathLike, team: Team, get_contents: Callable[[], saving.Content
         try:
             _save_state_dict({}, writer, team.group, no_dist=not team.group, planner=planner)
         finally:
-            writer.abandon()
+            writer.close()
 
 
 def _report(planner: PackedLoadPlanner, team: Team) -> LoadReport:
@@ -205,6 +224,7 @@ def _report(planner: PackedLoadPlanner, team: Team) -> LoadReport:
         per_rank=outcome.objects["per_rank"],
         skipped=tuple(outcome.skipped),
         world_size=saved.world_size,
+        topology=tuple(saved.topology),
         versions=saved.versions,
     )
 

@@ -4,7 +4,8 @@ import atexit
 import concurrent.futures
 import contextlib
 import logging
-import threading
+import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ import torch.distributed as dist
 
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.patching import Patch, replaced
 
 _logger = logging.getLogger(__name__)
 
@@ -41,8 +43,10 @@ def team_of(process_group: dist.ProcessGroup | None) -> Team:
         if len(ranks) > 1:
             # There is no public way to ask a group for its timeout.
             timeout = given._get_backend(given._device_types[0]).options._timeout
-            is_part = len(ranks) < dist.get_world_size()
-            own = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=is_part)
+            # torch names a group by counting the groups so far, which differs between ranks.
+            name = f"{given.group_name}-packed"
+            with replaced(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name):
+                own = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True)
         _teams[given] = Team(own, ranks, ranks.index(dist.get_rank()))
     return _teams[given]
 
@@ -57,11 +61,7 @@ class _Save(concurrent.futures.Future[None]):
         self.team = team
         self.error: BaseException | None = None
         self.set_running_or_notify_cancel()
-        # Not a daemon, so that the interpreter waits for it.
-        self.thread = threading.Thread(
-            target=self._run, args=[work], name="packed-save", daemon=False
-        )
-        self.thread.start()
+        threads.start(lambda: self._run(work))
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -111,10 +111,20 @@ def finish(team: Team | None = None) -> None:
             raise CheckpointError(f"The previous async_save failed: {save.error}") from save.error
 
 
-def _wait_and_destroy(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    wait()  # or a program's last line would take the group away from under its last save
-    original(*args, **kwargs)
+def _wait_and_shut_down(original: Callable[..., None], group: dist.ProcessGroup) -> None:
+    wait()  # or `destroy_process_group` would take the group from under a program's last save
+    original(group)
 
 
-_BEFORE_DESTROYING = Patch(dist, "destroy_process_group", _wait_and_destroy)
-atexit.register(finish)
+_BEFORE_DESTROYING = Patch(dist.ProcessGroup, "shutdown", _wait_and_shut_down)
+
+
+@atexit.register
+def _at_exit() -> None:
+    _teams.clear()  # a gloo group that outlives the interpreter can abort the process
+    try:
+        finish()
+    except CheckpointError as error:
+        print(f"CheckpointError: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)  # raising from here would leave the exit status at 0

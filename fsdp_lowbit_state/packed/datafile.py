@@ -5,6 +5,7 @@ has the checksums of that array and of the header.
 """
 
 import contextlib
+import ctypes
 import functools
 import json
 import math
@@ -106,7 +107,8 @@ def write(path: Path, arrays: Mapping[str, Tensor], metadata: Any) -> FileInfo:
         file.write(start)
         for key in order:
             for part in as_bytes(arrays[key]).split(SLICE_BYTES):
-                data = (part if part.is_cpu else _staging(part).copy_(part)).numpy().data
+                staged = part if _is_direct(part) else _staging(part).copy_(part)
+                data = _memory(staged)
                 checksums += _checksums(data)
                 file.write(data)
         table = numpy.array(checksums, "<u8").tobytes()
@@ -121,7 +123,6 @@ class DataFile:
 
     def __init__(self, folder: Path, info: FileInfo) -> None:
         self.path = folder / info.name
-        self._chunk = functools.lru_cache(maxsize=4)(self._read_chunk)
         with reading(self.path):
             if (size := self.path.stat().st_size) != info.size:
                 raise self._damaged(f"it has {size} bytes instead of {info.size}")
@@ -150,16 +151,16 @@ class DataFile:
             if size := 0 if skipped else (last - at) // CHUNK_BYTES * CHUNK_BYTES:
                 self._read_verified(key, at, out[at - first :][:size])
             else:  # a chunk is verified whole, and kept, since the next range starts in it
-                size = len(part := self._chunk(key, index)[skipped:][: last - at])
+                size = len(part := _recent_chunk(self, key, index)[skipped:][: last - at])
                 out[at - first :][:size] = part
             at += size
         return values
 
     def read_into(self, key: str, start: int, out: Tensor) -> None:
         """Fill at most `SLICE_BYTES` on any device, from a chunk's start to a chunk's end."""
-        if out.is_cpu and not torch.cuda.is_initialized():
+        if _is_direct(out):
             self._read_verified(key, start, out)
-        else:  # also for paged buffers, which only look as if they were on the CPU
+        else:
             self._read_verified(key, start, staged := _staging(out))
             out.copy_(staged)
 
@@ -170,7 +171,7 @@ class DataFile:
         return chunk
 
     def _read_verified(self, key: str, start: int, out: Tensor) -> None:
-        array, data = self.arrays[key], out.numpy().data
+        array, data = self.arrays[key], _memory(out)
         with reading(self.path), open(self.path, "rb") as file:
             file.seek(array.offset + start)
             is_whole = file.readinto(data) == len(data)
@@ -180,6 +181,9 @@ class DataFile:
 
     def _damaged(self, why: str) -> CheckpointError:
         return CheckpointError(f"{str(self.path)!r} is damaged: {why}.")
+
+
+_recent_chunk = functools.lru_cache(maxsize=64)(DataFile._read_chunk)
 
 
 def _index(entries: Mapping[str, Any], start: int, size: int) -> dict[str, Array]:
@@ -203,7 +207,18 @@ def _checksums(data: memoryview) -> list[int]:
     ]
 
 
+def _is_direct(tensor: Tensor) -> bool:
+    """Whether a file can use the tensor's memory. A paged buffer only looks like the host's."""
+    return tensor.is_cpu and (not torch.cuda.is_initialized() or tensor.is_pinned())
+
+
+def _memory(data: Tensor) -> memoryview:
+    # `Tensor.numpy` would forbid the live tensor ever to be resized.
+    if not len(data):
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_ubyte * len(data)).from_address(data.data_ptr())).cast("B")
+
+
 def _staging(like: Tensor) -> Tensor:
     """Pinned bytes, which torch's caching allocator hands out again and again."""
-    with torch.cuda.device_of(like):
-        return torch.empty(len(like), dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.empty(len(like), dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fsdp_lowbit_state import names, sharding
-from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
 from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape, numel
 
 _EXTRA_STATE = "_extra_state"
@@ -38,6 +38,7 @@ class Shard:
     segments: tuple[Segment, ...]
     piece: int
     ranks: tuple[int, ...]  # who holds each piece of this replica, by rank in the group
+    topology: str  # for people to read
     is_parameter: bool = True
 
 
@@ -46,19 +47,40 @@ class Inventory:
     shards: dict[Tensor, Shard] = field(default_factory=dict)  # by what the modules hold
     aliases: dict[str, str] = field(default_factory=dict)  # further names of tied tensors
     objects: dict[str, Any] = field(default_factory=dict)  # the modules' extra state
+    live: set[Tensor] = field(default_factory=set)  # the parameters and buffers themselves
     _entries: list[tuple[nn.Module, dict[str, Any], dict[str, str]]] = field(default_factory=list)
 
-    def hand_back(self, objects: Mapping[str, Any]) -> None:
-        """Give the modules what could not be loaded in place."""
+    def hand_back(self, objects: Mapping[str, Any], loaded: Sequence[Shard]) -> None:
+        """Give the modules their extra state, and the tensors that their hooks had made."""
+        filled = set(loaded)
         for model, entries, name_of in self._entries:
-            state = {key: objects.get(name_of[key], value) for key, value in entries.items()}
+            state = {key: objects[name] for key, name in name_of.items() if name in objects}
             if FullyShardedDataParallel.fsdp_modules(model):
-                for key in (key for key in state if key.endswith(_EXTRA_STATE)):
-                    model.get_submodule(key.rpartition(".")[0]).set_extra_state(state[key])
+                for key, value in state.items():
+                    model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
                 continue
-            live = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
-            if not live.issuperset(map(id, state.values())):
-                model.load_state_dict(state)
+            tensors = {
+                k: v for k, v in entries.items() if k not in state and self.shards[v] in filled
+            }
+            if state or not self.live.issuperset(tensors.values()):
+                ignored = model.load_state_dict(tensors | state, strict=False).unexpected_keys
+                _require_unchanged(model, {key: tensors[key] for key in tensors.keys() & ignored})
+
+    def synchronize(self) -> None:
+        """Finish the work that is queued, since other threads will use other streams."""
+        for device in {shard.tensor.device for shard in self.shards.values()}:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+
+def _require_unchanged(model: nn.Module, ignored: Mapping[str, Tensor]) -> None:
+    """A module may save what it cannot load, as bitsandbytes' 4-bit layers do."""
+    own = model.state_dict() if ignored else {}
+    if changed := sorted(key for key, saved in ignored.items() if not torch.equal(own[key], saved)):
+        raise InvalidStateError(
+            f"The model cannot load {changed[0]!r}, and its own differs from the saved one. Build "
+            "it from the base weights that it was saved with."
+        )
 
 
 class State(NamedTuple):
@@ -89,8 +111,13 @@ class State(NamedTuple):
             shard
             for tensor, shard in inventory.shards.items()
             if weights == "all"
-            or (weights == "trainable" and (tensor.requires_grad or not shard.is_parameter))
+            or (
+                weights == "trainable"
+                and (tensor.requires_grad if shard.is_parameter else tensor in inventory.live)
+            )
         ]
+        for shard in shards:
+            _require_plain(shard.segments[0].name, shard.tensor)
         objects = {"module": {} if weights == "none" else inventory.objects}
         objects |= {"extra": dict(extra or {}), "per_rank": dict(per_rank or {})}
         if wrong := [
@@ -116,6 +143,7 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
             entries = _take_fsdp1(model, inventory, ranks)
         else:
             entries = model.state_dict(keep_vars=True)
+        inventory.live.update(model.parameters(), model.buffers())
         name_of = {key: names.of_key(model, key) for key in entries}
         inventory._entries.append((model, entries, name_of))
         for key, value in entries.items():
@@ -158,12 +186,15 @@ class _Ranks:
 
 
 def _shard(name: str, value: Tensor, ranks: _Ranks) -> Shard:
-    layout, holders = Grid(), ranks.own
+    layout, holders, topology = Grid(), ranks.own, "whole"
     if isinstance(value, DTensor):
         layout, holders = _grid(name, value, ranks)
+        topology = _describe(value.placements, value.device_mesh.shape)
     segment = Segment(name, tuple(value.shape), layout)
     piece, is_parameter = holders.index(ranks.own[0]), isinstance(value, nn.Parameter)
-    return Shard(_plain(name, sharding.local(value)), (segment,), piece, holders, is_parameter)
+    return Shard(
+        _detached(sharding.local(value)), (segment,), piece, holders, topology, is_parameter
+    )
 
 
 def _grid(name: str, value: DTensor, ranks: _Ranks) -> tuple[Grid, tuple[int, ...]]:
@@ -186,13 +217,22 @@ def _grid(name: str, value: DTensor, ranks: _Ranks) -> tuple[Grid, tuple[int, ..
     )
 
 
-def _plain(name: str, tensor: Tensor) -> Tensor:
+@functools.lru_cache(maxsize=32)
+def _describe(placements: Any, mesh_shape: Shape) -> str:
+    return f"DTensor {list(placements)} on a mesh of {list(mesh_shape)}"
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    is_opaque = is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided
+    return tensor if is_opaque else tensor.detach().as_subclass(Tensor)
+
+
+def _require_plain(name: str, tensor: Tensor) -> None:
     if is_traceable_wrapper_subclass(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         raise CheckpointError(
             f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout} on "
             f"{tensor.device}. A packed checkpoint holds only dense, materialized, plain tensors."
         )
-    return tensor.detach().as_subclass(Tensor)
 
 
 def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: _Ranks) -> dict[str, Any]:
@@ -241,12 +281,13 @@ def _flat_shards(
         Segment(names.without_inner_wrappers(name), tuple(shape), Flat(offset, size, len(holders)))
         for name, shape, offset in zip(unit_names, flat._shapes, offsets, strict=True)
     ]
+    topology = f"FSDP1 in {len(holders)} shards, use_orig_params={handle._use_orig_params}"
     if handle._use_orig_params:
         for param, segment in zip(flat._params, segments, strict=True):
-            yield param, Shard(_plain(segment.name, param), (segment,), piece, holders)
+            yield param, Shard(_detached(param), (segment,), piece, holders, topology)
     else:
         placed = tuple(
             segment._replace(start=max(offset - piece * size, 0))
             for segment, offset in zip(segments, offsets, strict=True)
         )
-        yield flat, Shard(flat._local_shard.detach(), placed, piece, holders)
+        yield flat, Shard(flat._local_shard.detach(), placed, piece, holders, topology)

@@ -4,6 +4,7 @@ Planning reads the manifest and the headers, and checks everything that can be c
 the data. DCP lets no rank go on to change anything until every rank's plan has succeeded.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,8 +76,13 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
         accesses = [optimizers.access_to(optimizer) for optimizer in state.optimizers]
         trained = list(optimizers.trained(accesses, state.inventory))
         self._weights = [(shard, match.shard(MODEL, shard)) for shard in state.weights]
+        for shard in {*state.inventory.shards.values()} - {*state.weights}:
+            match.pass_over(shard)
         self._states = [(item, *match.state(item)) for item in trained]
-        self._settings = {access: list(match.settings(access, trained)) for access in accesses}
+        self._settings = {
+            access: list(match.settings(access, index, trained))
+            for index, access in enumerate(accesses)
+        }
         errors = torch.full([len(self.keys)], -1.0, dtype=torch.float64, device="cpu")
         self.outcome = Outcome(errors, *match.objects(state.objects, self._rank, self._ranks))
 
@@ -116,7 +122,7 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
             param_groups.update(access.optimizer.param_groups, settings)
         found, given = self.outcome.objects, self._state.objects
         if self._state.weights:
-            self._state.inventory.hand_back(found["module"])
+            self._state.inventory.hand_back(found["module"], self._state.weights)
         for kind in ("extra", "per_rank"):
             for name, target in given[kind].items():
                 if values.is_stateful(target) and name in found[kind]:
@@ -140,8 +146,7 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
                     self.outcome.low_bit_elements += moment.shape.numel()
 
     def _fill(self, fills: list[_Fill]) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # other threads will write, on other streams
+        self._state.inventory.synchronize()
         errors: dict[tuple[str, str], float] = {}
         copies = []
         for section, wanted, name, target, dtype, keep_positive in fills:
@@ -152,7 +157,7 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
                 error = transfer.convert(wanted, name, target, dtype, keep_positive=keep_positive)
             for key in ((section, part.name) for part in wanted):
                 errors[key] = max(errors.get(key, 0), error)
-        threads.run_all(copies)
+        threads.run_all(copies, os.cpu_count() or 1)
         self.outcome.errors.numpy()[:] = [errors.get(key, -1.0) for key in self.keys]
 
 

@@ -1,6 +1,7 @@
 """The file that says what a checkpoint holds. Replacing it commits a save."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.packed import values
+from fsdp_lowbit_state.packed import threads, values
 from fsdp_lowbit_state.packed.datafile import FileInfo, reading
 from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape
 
@@ -42,7 +43,8 @@ class Entry(NamedTuple):
 class Group(NamedTuple):
     algorithm: str
     moments: tuple[str, ...]  # none are listed for an optimizer without an adapter
-    position: int  # among the groups of its optimizer
+    optimizer: int  # among those of the rank
+    position: int  # among the groups of that optimizer
     settings: dict[str, Any]
 
 
@@ -56,6 +58,7 @@ class Manifest:
     objects: dict[str, int] = field(default_factory=dict)  # the rank that wrote each
     files: list[list[FileInfo]] = field(default_factory=list)  # by rank
     versions: dict[str, str] = field(default_factory=dict)
+    topology: list[str] = field(default_factory=list)
     committed_ns: int = 0
 
     def owner(self, entry: Entry, piece: int) -> int:
@@ -88,21 +91,21 @@ def commit(manifest: Manifest, folder: Path, generation: str) -> None:
     _sync(folder)
     os.replace(temporary, folder / NAME)
     _sync(folder)
-    _sync(folder.parent)
+    with contextlib.suppress(PermissionError):
+        _sync(folder.parent)
 
 
 def remove_unlisted(folder: Path, manifest: Manifest) -> None:
     """Delete the files that are ours by name, but not those of ``manifest``."""
     kept = {info.name for files in manifest.files for info in files}
-    for name in os.listdir(folder):
-        if OWN_FILE.fullmatch(name) and name not in kept:
-            with contextlib.suppress(OSError):  # the next save tries again
-                (folder / name).unlink()
+    names = [name for name in os.listdir(folder) if OWN_FILE.fullmatch(name) and name not in kept]
+    with contextlib.suppress(OSError):  # the next save tries again
+        threads.run_all([functools.partial((folder / name).unlink, True) for name in names])
 
 
 def is_ours(folder: Path) -> bool:
     """Whether ``folder`` has our manifest, intact or not, rather than none or someone else's."""
-    if not (folder / NAME).is_file():
+    if not os.path.isfile(folder / NAME):
         return False
     with open(folder / NAME, "rb") as file:
         is_marked = file.read(len(_START)) == _START
@@ -138,6 +141,7 @@ def dumps(manifest: Manifest) -> bytes:
         "committed_ns": manifest.committed_ns,
         "versions": manifest.versions,
         "world_size": manifest.world_size,
+        "topology": manifest.topology,
         "owners": [[[r.start, r.stop, r.step] for r in runs] for runs in manifest.owners],
         "groups": [g._asdict() | {"settings": values.to_json(g.settings)} for g in manifest.groups],
         "sections": {
@@ -148,7 +152,7 @@ def dumps(manifest: Manifest) -> bytes:
         "objects": manifest.objects,
         "files": [[info._asdict() for info in files] for files in manifest.files],
     }
-    return signed(b'",' + json.dumps(document, separators=(",", ":")).encode()[1:])
+    return signed(b'",' + json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[1:])
 
 
 def signed(rest: bytes) -> bytes:
@@ -168,6 +172,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
     ranks = _count(document["world_size"], MAX_RANKS + 1)
     manifest = Manifest(ranks, committed_ns=_count(document["committed_ns"]))
     manifest.versions = {name: _text(text) for name, text in document["versions"].items()}
+    manifest.topology = list(map(_text, document["topology"]))
     manifest.aliases = {alias: _text(name) for alias, name in document["aliases"].items()}
     manifest.objects = {key: _count(rank, ranks) for key, rank in document["objects"].items()}
     manifest.files = [[_parse_file(**info) for info in files] for files in document["files"]]
@@ -179,8 +184,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
             _count(run[0], ranks), _count(run[-1], ranks)
     for group in document["groups"]:
         moments, settings = tuple(map(_text, group["moments"])), values.from_json(group["settings"])
-        algorithm, position = _text(group["algorithm"]), _count(group["position"])
-        manifest.groups.append(Group(algorithm, moments, position, {**settings}))
+        place = (_count(group["optimizer"]), _count(group["position"]))
+        manifest.groups.append(Group(_text(group["algorithm"]), moments, *place, {**settings}))
 
     total_bytes = sum(info.size for files in manifest.files for info in files)
     for section, entries in document["sections"].items():

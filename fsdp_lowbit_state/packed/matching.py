@@ -9,7 +9,7 @@ from fsdp_lowbit_state import names, param_groups, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.packed import layout, stored, values
 from fsdp_lowbit_state.packed.inventory import Shard
-from fsdp_lowbit_state.packed.manifest import Group
+from fsdp_lowbit_state.packed.manifest import MODEL, Group
 from fsdp_lowbit_state.packed.optimizers import Access, Trained
 from fsdp_lowbit_state.packed.records import StoredRecord
 from fsdp_lowbit_state.packed.transfer import Wanted
@@ -50,10 +50,15 @@ class Matcher:
                 start += layout.numel(box)
         return wanted
 
+    def pass_over(self, shard: Shard) -> None:
+        """Note that the caller has a place for a weight, and does not want it loaded."""
+        saved_names = (self._saved_name(MODEL, part.name) for part in shard.segments)
+        self.claimed.update((MODEL, name) for name in saved_names if name)
+
     def state(self, item: Trained) -> tuple[list[Wanted], StoredRecord | None]:
         """Also return the record that gives the step, or None if there is no state yet."""
-        first, group = item.shard.segments[0], self._group(item)
-        if group is None and not item.slot.param.requires_grad:
+        first, groups = item.shard.segments[0], self._groups(item)
+        if not groups and not item.slot.param.requires_grad:
             return [], None
         wanted = self.shard(item.section, item.shard)
         pieces = [piece for part in wanted for piece in part.pieces]
@@ -62,24 +67,30 @@ class Matcher:
             name = self._saved_name(item.section, first.name) or first.name
             pieces = self._checkpoint.first_piece(item.section, name)
         with saved_state.naming(first.name, torch.Size(first.shape)):
-            if group and group.algorithm != item.access.algorithm.name:
+            if others := {group.algorithm for group in groups} - {item.access.algorithm.name}:
                 raise ValueError(
-                    f"it is the state of another algorithm, {group.algorithm!r}. Build the "
+                    f"it is the state of another algorithm, {min(others)!r}. Build the "
                     "optimizer that saved it, or pass none to load only the weights."
                 )
             for record in {piece.record for piece in pieces if piece.record.fields}:
                 item.access.check(item.slot, record.scalars, set(record.fields))
         return wanted, stored.newest(pieces)
 
-    def settings(self, access: Access, trained: Sequence[Trained]) -> Iterator[dict[str, Any]]:
+    def settings(
+        self, access: Access, index: int, trained: Sequence[Trained]
+    ) -> Iterator[dict[str, Any]]:
         """A group takes the settings that its parameters had. An empty one goes by its position."""
         for position, live in enumerate(access.optimizer.param_groups):
             own = (t for t in trained if t.access is access and t.slot.group_index == position)
-            saved = list({id(group): group for group in map(self._group, own) if group}.values())
-            place = (access.algorithm.name, position)
+            saved = list({id(group): group for t in own for group in self._groups(t)}.values())
+            place = (access.algorithm.name, index, position)
             saved = (
                 saved
-                or [g for g in self._manifest.groups if (g.algorithm, g.position) == place][:1]
+                or [
+                    g
+                    for g in self._manifest.groups
+                    if (g.algorithm, g.optimizer, g.position) == place
+                ][:1]
             )
             try:
                 if len({repr(values.to_json(group.settings)) for group in saved}) > 1:
@@ -127,7 +138,7 @@ class Matcher:
                 return found
         return None
 
-    def _group(self, item: Trained) -> Group | None:
-        if (name := self._saved_name(item.section, item.shard.segments[0].name)) is None:
-            return None
-        return self._manifest.groups[self._manifest.sections[item.section][name].group or 0]
+    def _groups(self, item: Trained) -> list[Group]:
+        entries = self._manifest.sections.get(item.section, {})
+        saved_names = (self._saved_name(item.section, part.name) for part in item.shard.segments)
+        return [self._manifest.groups[entries[name].group or 0] for name in saved_names if name]

@@ -1,5 +1,6 @@
 """The optimizers' side of a packed checkpoint, with or without an adapter."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state import param_groups, portable, saved_state, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import Algorithm
-from fsdp_lowbit_state.attach import adapter_of, unwrap
+from fsdp_lowbit_state.attach import Checkpointable, adapter_of, unwrap
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.moments import Moment, PlainMoment
@@ -26,11 +28,12 @@ class Access:
         self.optimizer, self._adapter = optimizer, adapter
         self.algorithm, self.flags = adapter.algorithm, adapter.flags
 
-    def groups(self) -> list[Group]:
+    def groups(self, optimizer_index: int) -> list[Group]:
         return [
             Group(
                 self.algorithm.name,
                 self.algorithm.moment_names(group),
+                optimizer_index,
                 position,
                 param_groups.to_portable(group, self.algorithm, self.flags),
             )
@@ -71,12 +74,10 @@ class OrdinaryAccess(Access):
         for key, value in self.optimizer.state[slot.param].items():
             if isinstance(value, Tensor) and key != "step" and _is_like(value, slot.param):
                 moments[key] = PlainMoment(sharding.local(value))
-            elif isinstance(value, int | float | None) or (
-                type(value) is Tensor and not value.dim()
-            ):
+            elif isinstance(value, int | float | None) or _is_small(value, slot.param):
                 scalars[key] = value
             else:
-                why = f"its {key!r} is neither a scalar nor shaped like it, so it cannot be packed"
+                why = f"its {key!r} is not shaped like it, so it cannot be packed"
                 raise portable.unsupported(self.optimizer, slot, why)
         return scalars, moments
 
@@ -91,14 +92,21 @@ class OrdinaryAccess(Access):
     ) -> Mapping[str, Moment]:
         self.clear(slot)
         state = self.optimizer.state[slot.param]
-        device = (
-            slot.param.device if slot.group.get("capturable") or slot.group.get("fused") else "cpu"
-        )
-        state |= {
-            k: v.to(device, copy=True) if isinstance(v, Tensor) else v for k, v in scalars.items()
-        }
+        is_on_device = slot.group.get("capturable") or slot.group.get("fused")
+        for key, value in scalars.items():
+            if isinstance(value, Tensor):
+                value = value.to(
+                    slot.param.device if is_on_device or value.dim() else "cpu", copy=True
+                )
+            state[key] = value
         state |= {key: torch.zeros_like(slot.param, dtype=dtype) for key, dtype in dtypes.items()}
         return {key: PlainMoment(sharding.local(state[key])) for key in dtypes}
+
+
+def _is_small(value: Any, param: Tensor) -> bool:
+    """A scalar, or factors such as Adafactor's, of a parameter that is not sharded."""
+    is_factor = not isinstance(param, DTensor) and param.dim() > 1
+    return type(value) is Tensor and value.numel() <= (1 << 18 if is_factor else 1)
 
 
 def _is_like(value: Tensor, param: Tensor) -> bool:
@@ -117,10 +125,20 @@ class Trained:
 
 
 def access_to(optimizer: Any) -> Access:
-    inner = unwrap(make_fsdp_checkpointable(optimizer))
+    inner = unwrap(optimizer if adapter_of(optimizer) else make_fsdp_checkpointable(optimizer))
     if own_keys := [key for key in inner.state if not isinstance(key, Tensor)]:
         raise CheckpointError(
             f"optimizer.state has the key {own_keys[0]!r}, which is no parameter. Move it to extra."
+        )
+    definer = next(kind for kind in type(inner).__mro__ if "state_dict" in vars(kind))
+    if definer not in (Checkpointable, torch.optim.Optimizer):
+        raise CheckpointError(
+            f"{definer.__name__} has a state_dict of its own, whose additions would be lost. Move "
+            "them to extra, or save it with torch.distributed.checkpoint."
+        )
+    if inner._optimizer_state_dict_post_hooks:
+        warnings.warn(
+            "A packed checkpoint does not run the optimizer's state-dict hooks.", stacklevel=1
         )
     adapter = adapter_of(inner)
     return Access(inner, adapter) if adapter else OrdinaryAccess(inner)

@@ -11,10 +11,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed import values
 from fsdp_lowbit_state.packed.inventory import Shard
-from fsdp_lowbit_state.packed.manifest import Entry, Group, Manifest, Runs, to_runs
+from fsdp_lowbit_state.packed.manifest import MODEL, Entry, Group, Manifest, Runs, to_runs
+
+_SAMPLE_SIZE = 8
+_DRIFT = 1e-3  # what kernels that are not deterministic may do to replicas under tensor parallelism
 
 
 class Description(NamedTuple):
@@ -23,17 +29,22 @@ class Description(NamedTuple):
     sections: dict[str, bytes]
     holders: list[Runs]  # who has the pieces of this rank's replicas
     common: bytes
-    # Of each weight, a hash of its name and piece, and a few values. See `check_replicas`.
-    samples: dict[int, tuple[float, ...]]
+    samples: dict[int, tuple[float, ...]]  # of the weights, for `check_replicas`
+
+
+class Held(NamedTuple):
+    shard: Shard
+    group: int | None = None  # the index of its parameter group
+    is_idle: bool = False  # this rank has no state for it, but another that holds it whole may
 
 
 def describe(
-    sections: Mapping[str, Iterable[tuple[Shard, int | None]]],
+    sections: Mapping[str, Iterable[Held]],
     groups: Sequence[Group],
     aliases: Mapping[str, str],
     object_keys: Iterable[str],
+    topology: Iterable[str],
 ) -> Description:
-    """``sections`` lists shards, each with the index of its parameter group if it has one."""
     index_of: dict[tuple[int, ...], int] = {}
     known: dict[int, int] = {}  # by identity first, since hashing a long list of ranks takes time
 
@@ -45,12 +56,18 @@ def describe(
     described = {}
     for section, shards in sections.items():
         rows = [
-            ([segment[:3] for segment in shard.segments], holders(shard), shard.is_parameter, group)
-            for shard, group in shards
+            (
+                [part[:3] for part in shard.segments],
+                holders(shard),
+                shard.is_parameter,
+                group,
+                is_idle,
+            )
+            for shard, group, is_idle in shards
         ]
         described[section] = pack(rows)
     settings = [group._replace(settings=values.to_json(group.settings)) for group in groups]
-    common = pack((settings, dict(aliases), list(object_keys)))
+    common = pack((settings, dict(aliases), list(object_keys), sorted(topology)))
     return Description(described, [to_runs(ranks) for ranks in index_of], common, {})
 
 
@@ -64,10 +81,11 @@ def merge(descriptions: Sequence[Description]) -> Manifest:
         for section, rows in description.sections.items():
             alike[section, rows, description.common].append(rank)
         if description.common not in group_indices:
-            groups, aliases, keys = unpack(description.common)
+            groups, aliases, keys, topology = unpack(description.common)
+            manifest.topology = sorted({*manifest.topology, *topology})
             manifest.aliases |= aliases
             manifest.objects = dict.fromkeys(keys, rank) | manifest.objects
-            labels = [repr(numbered) for numbered in enumerate(groups)]
+            labels = [repr(group) for group in groups]
             for label, group in zip(labels, groups, strict=True):
                 if known_groups.setdefault(label, len(known_groups)) == len(manifest.groups):
                     manifest.groups.append(
@@ -76,19 +94,25 @@ def merge(descriptions: Sequence[Description]) -> Manifest:
             group_indices[description.common] = [known_groups[label] for label in labels]
 
     owners: dict[Runs, int] = {}
+    idle: set[tuple[str, str]] = set()
     for (section, packed, common), ranks in alike.items():
         entries, rows = manifest.sections.setdefault(section, {}), unpack(packed)
         sizes = [sum(math.prod(shape) for _, shape, _ in row[0]) for row in rows]
         done, total = 0, sum(sizes) + 1
-        for (segments, holders, is_parameter, group), size in zip(rows, sizes, strict=True):
+        for (segments, holders, is_parameter, group, is_idle), size in zip(
+            rows, sizes, strict=True
+        ):
             # The replicas share the parameters. Buffers may differ, and DDP goes by the first's.
             rank = ranks[(done + size // 2) * len(ranks) // total if is_parameter else 0]
             done += size
             owner = owners.setdefault(descriptions[rank].holders[holders], len(owners))
             group = None if group is None else group_indices[common][group]
             for name, shape, layout in segments:
-                if entries.setdefault(name, Entry(shape, layout, owner, group)).shape != shape:
+                if name in entries and entries[name].shape != shape:
                     raise CheckpointError(_clash(name))
+                if name not in entries or ((section, name) in idle and not is_idle):
+                    entries[name] = Entry(shape, layout, owner, group)
+                    (idle.add if is_idle else idle.discard)((section, name))
     manifest.owners = list(owners)
     return manifest
 
@@ -99,23 +123,31 @@ def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
     return entry.layout == segment.layout and manifest.owner(entry, shard.piece) == rank
 
 
-def sample_key(name: str, piece: int) -> int:
-    return zlib.crc32(name.encode()) << 32 | piece
+def samples(weights: Iterable[tuple[Shard, str, Tensor]]) -> dict[int, tuple[float, ...]]:
+    """A few values from all over each parameter, under a hash of its name and its piece."""
+    found = {}
+    for shard, name, weight in weights:
+        if shard.is_parameter and weight.is_floating_point() and weight.is_contiguous():
+            step = (weight.numel() // _SAMPLE_SIZE) | 1
+            sample = weight.view(-1)[::step][:_SAMPLE_SIZE].tolist()
+            found[_name_hash(name) << 32 | shard.piece] = tuple(sample)
+    return found
 
 
 def check_replicas(manifest: Manifest, descriptions: Sequence[Description]) -> None:
-    """Refuse to save one copy of weights that have one name, but are plainly not the same."""
+    """Refuse to save one copy of weights that have one name, but are not the same."""
     seen: dict[int, tuple[float, ...]] = {}
     for description in descriptions:
         for key, sample in description.samples.items():
-            if (first := seen.setdefault(key, sample)) == sample:
+            if (first := seen.setdefault(key, sample)) == sample or len(first) != len(sample):
                 continue
-            # Replicas under tensor parallelism may drift a little.
-            if math.dist(first, sample) > 0.5 * max(math.hypot(*first), math.hypot(*sample)):
-                names = (name for entries in manifest.sections.values() for name in entries)
-                raise CheckpointError(
-                    _clash(next(n for n in names if sample_key(n, 0) >> 32 == key >> 32))
-                )
+            if math.dist(first, sample) > _DRIFT * math.hypot(*first, *sample):
+                names = (name for name in manifest.sections[MODEL] if _name_hash(name) == key >> 32)
+                raise CheckpointError(_clash(next(names)))
+
+
+def _name_hash(name: str) -> int:
+    return xxh3_64_intdigest(name.encode())
 
 
 def _clash(name: str) -> str:

@@ -1,13 +1,15 @@
 """DCP's planner and storage writer for a packed save."""
 
 import contextlib
+import fcntl
 import functools
 import math
+import os
 import secrets
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +38,6 @@ from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest
 from fsdp_lowbit_state.packed.records import Record
 
 _MIN_FILE_BYTES = 1 << 26  # a file system takes several files at once faster than one
-_MIN_SAMPLED = 1024  # elements. Smaller weights may be little more than noise around zero.
 _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")
 
 
@@ -52,7 +53,7 @@ class Contents:
 @torch.no_grad()
 def collect(state: State) -> Contents:
     """Point at the live state, without copying it or communicating."""
-    sections: dict[str, list[tuple[Shard, int | None]]] = defaultdict(list)
+    sections: dict[str, list[planning.Held]] = defaultdict(list)
     found = []
 
     def add(section: str, shard: Shard, scalars: Any, fields: Mapping[str, Moment]) -> None:
@@ -61,20 +62,20 @@ def collect(state: State) -> Contents:
             found.append((shard, Record.of(section, starts, shard.tensor.numel(), scalars, fields)))
 
     for shard in state.weights:
-        sections[MODEL].append((shard, None))
+        sections[MODEL].append(planning.Held(shard))
         add(MODEL, shard, {}, {records.VALUES: PlainMoment(shard.tensor)})
 
     accesses = [optimizers.access_to(optimizer) for optimizer in state.optimizers]
     groups: list[Group] = []
     first_group = {}
-    for access in accesses:
+    for index, access in enumerate(accesses):
         first_group[access] = len(groups)
-        groups += access.groups()
+        groups += access.groups(index)
     for item in optimizers.trained(accesses, state.inventory):
-        sections[item.section].append(
-            (item.shard, first_group[item.access] + item.slot.group_index)
-        )
         has_state = item.access.optimizer.state.get(item.slot.param)
+        group = first_group[item.access] + item.slot.group_index
+        is_idle = not has_state and len(item.shard.ranks) == 1
+        sections[item.section].append(planning.Held(item.shard, group, is_idle))
         add(item.section, item.shard, *(item.access.export(item.slot) if has_state else ({}, {})))
 
     objects = {
@@ -82,12 +83,14 @@ def collect(state: State) -> Contents:
         for kind, given in state.objects.items()
         for key, value in given.items()
     }
+    topology = {shard.topology for shard in state.inventory.shards.values()}
     try:
-        description = planning.describe(sections, groups, state.inventory.aliases, objects)
+        description = planning.describe(
+            sections, groups, state.inventory.aliases, objects, topology
+        )
     except TypeError as error:
         raise CheckpointError(f"A parameter group cannot be saved: {error}.") from None
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # other threads will read, on other streams
+    state.inventory.synchronize()
     return Contents(description, found, objects)
 
 
@@ -108,13 +111,11 @@ class PackedSavePlanner(dcp.DefaultSavePlanner):
         self._contents = self._get_contents()
 
     def create_local_plan(self) -> dcp.SavePlan:
-        samples = {}
-        for shard, record in self._contents.records:
-            if record.section == MODEL and shard.is_parameter and record.numel >= _MIN_SAMPLED:
-                (weight,) = record.arrays.values()
-                if weight.is_floating_point() and weight.is_contiguous():
-                    key = planning.sample_key(next(iter(record.starts)), shard.piece)
-                    samples[key] = tuple(weight.view(-1)[:8].tolist())
+        samples = planning.samples(
+            (shard, next(iter(record.starts)), next(iter(record.arrays.values())))
+            for shard, record in self._contents.records
+            if record.section == MODEL
+        )
         return dcp.SavePlan([], planner_data=self._contents.description._replace(samples=samples))
 
     def create_global_plan(
@@ -151,6 +152,7 @@ class PackedWriter(dcp.StorageWriter):
     def __init__(self, path: Any, planner: PackedSavePlanner) -> None:
         self._path, self._planner = path, planner
         self._uncommitted: str | None = None  # on the coordinator, the generation being written
+        self._lock = contextlib.ExitStack()
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -171,6 +173,7 @@ class PackedWriter(dcp.StorageWriter):
             raise CheckpointError(
                 f"{str(self._folder)!r} has someone else's {manifest.NAME}. Save to another folder."
             )
+        self._lock.enter_context(_locked(self._folder))
         self._remove_leftovers()
         self._uncommitted = secrets.token_hex(8)
         return [dcp.SavePlan([], self._uncommitted, plan.planner_data) for plan in plans]
@@ -192,7 +195,7 @@ class PackedWriter(dcp.StorageWriter):
                 tasks.append(
                     functools.partial(datafile.write, path, arrays, records.metadata(part))
                 )
-        files = threads.run_all(tasks, len(tasks))
+        files = threads.run_all(tasks)
 
         size = sum(info.size for info in files)
         return threads.completed([WriteResult(MetadataIndex("files"), size, (files, elements))])
@@ -211,10 +214,11 @@ class PackedWriter(dcp.StorageWriter):
         self._uncommitted = None
         manifest.remove_unlisted(self._folder, new)
 
-    def abandon(self) -> None:
-        """After a failure, give back the space that the unfinished save has taken."""
-        if self._uncommitted is not None:
-            self._remove_leftovers()
+    def close(self) -> None:
+        """Let other jobs in, having given back the space that a failed save has taken."""
+        with self._lock:
+            if self._uncommitted is not None:
+                self._remove_leftovers()
 
     def _check_is_whole(self, new: Manifest, written: Mapping[str, int]) -> None:
         for section, entries in new.sections.items():
@@ -236,6 +240,24 @@ class PackedWriter(dcp.StorageWriter):
             has_manifest = (self._folder / manifest.NAME).exists()
             current = manifest.read(self._folder) if has_manifest else Manifest(0)
             manifest.remove_unlisted(self._folder, current)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Two saves to one folder would each take the other's files for leftovers."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError("Another job is saving to this folder. Stop it.") from None
+        except OSError:  # a file system that has no locks
+            pass
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # a child that was forked meanwhile would keep it locked
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 def _parts(all_records: Sequence[Record]) -> list[list[Record]]:

@@ -1,10 +1,10 @@
 """Threads for reading and writing, which release the GIL while they copy and hash."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch.futures import Future
 
 T = TypeVar("T")
@@ -12,7 +12,21 @@ T = TypeVar("T")
 MAX_THREADS = 8
 
 
-def run_all(tasks: Sequence[Callable[[], T]], threads: int | None = None) -> list[T]:
+def start(work: Callable[[], None]) -> threading.Thread:
+    """Start a thread that the interpreter waits for, and that has this one's GPU."""
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def run() -> None:
+        if device >= 0:
+            torch.cuda.set_device(device)
+        work()
+
+    thread = threading.Thread(target=run, daemon=False)
+    thread.start()
+    return thread
+
+
+def run_all(tasks: Sequence[Callable[[], T]], threads: int = MAX_THREADS) -> list[T]:
     """Return what each task returns, or raise the first error once all threads have stopped.
 
     Not a ``ThreadPoolExecutor``, which takes no work while the interpreter waits for us to exit.
@@ -32,10 +46,8 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int | None = None) -> lis
             except BaseException as error:
                 errors.append(error)
 
-    count = min(threads or os.cpu_count() or 1, MAX_THREADS, len(tasks))
-    helpers = [threading.Thread(target=work) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
+    count = min(threads, MAX_THREADS, len(tasks))
+    helpers = [start(work) for _ in range(count - 1)]
     work()
     for helper in helpers:
         helper.join()

@@ -63,10 +63,14 @@ def convert(
             part.values.copy_(values.view(part.shape))
             continue
         values = values.to(part.device)
-        if not (size := float(_norm(values))) < math.inf:
-            raise InvalidStateError(f"{field!r} of {wanted[0].name!r} holds NaN or infinity.")
+        size = float(_norm(values))
+        if not size < math.inf:
+            if field != records.VALUES:  # a weight may well be a mask of infinities
+                raise InvalidStateError(f"{field!r} of {wanted[0].name!r} holds NaN or infinity.")
+            size = float(_norm(values.nan_to_num(0, 0, 0)))
         part.fill(PlainMoment(values), keep_positive=keep_positive)
-        error += float(_norm(part.read(0, len(values)).to(values.device, dtype) - values)) ** 2
+        change = part.read(0, len(values)).to(values.device, dtype) - values
+        error += float(_norm(change.nan_to_num_(0, math.inf, math.inf))) ** 2
         norm += size**2
     return math.sqrt(error / norm) if error else 0.0
 

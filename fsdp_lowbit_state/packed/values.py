@@ -1,6 +1,7 @@
 """Everything that is not a shard: settings as JSON, and the user's objects as bytes."""
 
 import io
+import math
 from typing import Any
 
 import numpy
@@ -25,8 +26,10 @@ _NUMPY: list[Any] = [
 
 def to_json(value: Any) -> Any:
     """Tag what JSON cannot tell apart. Raise ``TypeError`` on what it cannot hold."""
-    if type(value) is Tensor and value.dim() == 0:
-        return {"tensor": value.item(), "dtype": DTYPE_NAMES[value.dtype]}
+    if type(value) is Tensor:
+        return {"tensor": to_json(value.tolist()), "dtype": DTYPE_NAMES[value.dtype]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {"dict": {key: to_json(item) for key, item in value.items()}}
     if isinstance(value, tuple):
@@ -40,8 +43,10 @@ def to_json(value: Any) -> Any:
 
 def from_json(value: Any) -> Any:
     match value:
-        case {"tensor": number, "dtype": dtype}:
-            return torch.tensor(number, dtype=DTYPES[dtype], device="cpu")
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case {"tensor": numbers, "dtype": dtype}:
+            return torch.tensor(from_json(numbers), dtype=DTYPES[dtype], device="cpu")
         case {"dict": dict(items)}:
             return {key: from_json(item) for key, item in items.items()}
         case {"tuple": list(items)}:

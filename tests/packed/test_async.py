@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -20,7 +21,9 @@ from support.training import Run, Setup
 def held_back():
     """A gate that writing waits for, and the patch that installs it."""
     gate, write = threading.Event(), datafile.write
-    return gate, mock.patch.object(datafile, "write", lambda *args: gate.wait(20) and write(*args))
+    return gate, mock.patch.object(
+        datafile, "write", side_effect=lambda *args: gate.wait(60) and write(*args)
+    )
 
 
 def train_while_saving(folder, device):
@@ -69,6 +72,7 @@ def test_a_second_save_waits_for_the_first_and_reuses_its_memory(device, tmp_pat
 
 
 def fail_in_the_background(folder):
+    torch.manual_seed(0)
     model, is_faulty = nn.Linear(64, 64), dist.get_rank() == 1
     # The error arises before async_save returns, and on one rank.
     future = async_save(folder, model, per_rank={"bad": threading.Lock() if is_faulty else 0})
@@ -90,6 +94,7 @@ def test_a_failure_reaches_every_rank_whether_or_not_it_looks(tmp_path):
 
 PROGRAM = """
 import sys, time, torch, torch.distributed as dist
+from torch.distributed import destroy_process_group
 from fsdp_lowbit_state import async_save
 from fsdp_lowbit_state.packed import datafile, saving
 
@@ -97,9 +102,10 @@ write, saving._MIN_FILE_BYTES = datafile.write, 1
 datafile.write = lambda *args: time.sleep(0.5) or write(*args)
 rank, ranks = map(int, sys.argv[2:])
 dist.init_process_group("gloo", f"file://{sys.argv[1]}-store", rank=rank, world_size=ranks)
+torch.manual_seed(0)
 async_save(sys.argv[1], torch.nn.Linear(4, 4))
 if ranks > 1:
-    dist.destroy_process_group()
+    destroy_process_group()
 """
 
 
@@ -109,15 +115,31 @@ def run_program(folder, ranks):
         subprocess.Popen([*command, str(rank), str(ranks)], stderr=subprocess.PIPE, text=True)
         for rank in range(ranks)
     ]
-    return "".join(process.communicate(timeout=60)[1] for process in started)
+    errors = "".join(process.communicate(timeout=60)[1] for process in started)
+    return errors, started[0].returncode
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_end_of_the_program_waits_for_the_write(ranks, tmp_path):
-    assert "Error" not in run_program(tmp_path / "checkpoint", ranks)
+    assert "Error" not in run_program(tmp_path / "checkpoint", ranks)[0]
     load(tmp_path / "checkpoint", nn.Linear(4, 4))
 
 
 def test_a_failure_that_nobody_looked_at_is_raised_at_exit(tmp_path):
     (tmp_path / "file").touch()
-    assert "CheckpointError: The previous async_save failed" in run_program(tmp_path / "file", 1)
+    errors, status = run_program(tmp_path / "file", 1)
+    assert "CheckpointError: The previous async_save failed" in errors
+    assert status == 1
+
+
+def test_a_second_job_cannot_save_to_the_folder_meanwhile(tmp_path):
+    model, (gate, patch) = nn.Linear(4, 4), held_back()
+    with patch as write:
+        future = async_save(tmp_path / "checkpoint", model)
+        while not write.called:
+            time.sleep(0.01)
+        errors, _ = run_program(tmp_path / "checkpoint", 1)
+        gate.set()
+        future.result()
+    assert "Another job is saving to this folder" in errors
+    load(tmp_path / "checkpoint", model)

@@ -2,8 +2,11 @@
 
 import json
 import random
+import re
+from pathlib import Path
 from unittest import mock
 
+import bitsandbytes as bnb
 import numpy
 import pytest
 import safetensors.torch
@@ -13,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from fsdp_lowbit_state import (
     CheckpointError,
@@ -166,6 +170,7 @@ def test_extra_values_and_the_report(tmp_path):
         numpy.random.RandomState().set_state(report.per_rank["rng"][2])
         assert not report.requantized
         assert {"model/odd.gain", "optimizer/even.up.weight"} <= {*report.exact}
+        assert report.topology == ("DTensor [Shard(dim=0)] on a mesh of [2]",)
         assert 0.95 < report.low_bit_fraction < 1
 
     reports = run_ranks(3, load_with_extras, tmp_path)
@@ -261,7 +266,9 @@ def save_own_parameters(kind, folder):
     own = [[0], [1, 2, 3]][dist.get_rank()]
     model = stage(own if kind == "pipeline" else range(4))
     optimizer = stepped(p for index in own for p in model[f"layer{index}"].parameters())
-    if kind == "zero":
+    if kind == "all-listed":  # as in distributed Muon, where only a parameter's owner steps it
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+    if kind != "pipeline":
         for index in range(4):
             for param in model[f"layer{index}"].parameters():
                 dist.broadcast(param.detach(), src=min(index, 1))
@@ -280,7 +287,7 @@ def load_stages(folder):
         assert torch.equal(found.codes, next(iter(expected.state.values()))["exp_avg"].codes)
 
 
-@pytest.mark.parametrize("kind", ["pipeline", "zero"])
+@pytest.mark.parametrize("kind", ["pipeline", "zero", "all-listed"])
 def test_ranks_may_own_different_parameters(kind, tmp_path):
     run_ranks(2, save_own_parameters, kind, tmp_path)
     run_ranks(3, load_stages, tmp_path)
@@ -289,6 +296,10 @@ def test_ranks_may_own_different_parameters(kind, tmp_path):
 def save_stages_with_the_same_names(folder):
     with pytest.raises(CheckpointError, match=r"different tensors called 'layer0\.weight'"):
         save(folder, stage([0], seed=dist.get_rank()))
+    expert = stage([0])
+    expert.layer0.weight.detach().add_(torch.randn(128, 64), alpha=0.01 * dist.get_rank())
+    with pytest.raises(CheckpointError, match="different tensors"):
+        save(folder, expert)
     assert latest(folder) is None
 
 
@@ -298,6 +309,7 @@ def test_different_tensors_under_one_name_are_refused(tmp_path):
 
 def use_subgroups(folder):
     rank = dist.get_rank()
+    dist.new_group([0, 1])  # the ranks of a job are now in different numbers of groups
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("within", "job"))["within"]
     model, new = (fully_shard(stage([0], seed).layer0, mesh=mesh) for seed in (rank % 2, 7))
     save(folder / str(rank % 2), model, process_group=mesh.get_group())
@@ -311,6 +323,8 @@ def test_two_jobs_on_subgroups(tmp_path):
 
 def test_some_of_the_weights(tmp_path):
     run = Run(Setup("ao.AdamW8bit")).train(2)
+    save(tmp_path, run.model)
+    assert "model/frozen.gain" not in load(tmp_path, run.model, weights="trainable").exact
     save(tmp_path, run.model, run.optimizer, weights="trainable")
     new = Run(Setup("ao.AdamW8bit"), seed=1)
     with pytest.raises(InvalidStateError, match=r"no 'frozen\.gain' in the model"):
@@ -324,12 +338,84 @@ def test_some_of_the_weights(tmp_path):
     assert not torch.equal(new.model.frozen.up.weight, run.model.frozen.up.weight)
 
 
+def lora_on(base, seed):
+    torch.manual_seed(0)
+    frozen = base()
+    torch.manual_seed(seed)
+    return nn.Sequential(frozen, nn.Linear(64, 2))
+
+
+def _nf4():
+    return bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
+
+
+def _int8():
+    quantize_(layer := nn.Linear(64, 64, bias=False), Int8WeightOnlyConfig())
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("base", "weights"), [(_nf4, "all"), (_nf4, "trainable"), (_int8, "trainable")]
+)
+def test_a_quantized_base_model(base, weights, tmp_path):
+    saved, new = lora_on(base, 0), lora_on(base, 1)
+    save(tmp_path, saved, weights=weights)
+    load(tmp_path, new, weights=weights)
+    assert torch.equal(new[1].weight, saved[1].weight)
+    assert torch.equal(new(torch.ones(1, 64)), saved(torch.ones(1, 64)))
+
+
+def test_what_a_module_cannot_load_must_match(tmp_path):
+    saved, new = lora_on(_nf4, 0), lora_on(_nf4, 0)
+    for model, offset in ((saved, 0.25), (new, 0.75)):
+        model[0].weight.quant_state.offset.fill_(offset)
+    save(tmp_path, saved)
+    with pytest.raises(InvalidStateError, match=r"cannot load '0\.weight\.quant_state"):
+        load(tmp_path, new)
+
+
+def test_an_opaque_weight_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="only dense, materialized, plain tensors"):
+        save(tmp_path, _int8())
+
+
+def test_factored_state_infinite_settings_and_empty_groups(tmp_path):
+    def build(lr):
+        model = nn.Sequential(nn.Linear(5, 3), nn.Linear(3, 2))
+        groups = [[{"params": layer.parameters()}, {"params": []}] for layer in model]
+        return model, [torch.optim.Adafactor(own, lr=lr * (i + 1)) for i, own in enumerate(groups)]
+
+    (model, optimizers), (new_model, new_optimizers) = build(0.1), build(0.3)
+    model(torch.ones(5)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["clip"] = float("inf")
+        optimizer.step()
+    save(tmp_path, model, optimizers)
+    json.loads((tmp_path / "manifest.json").read_text(), parse_constant=pytest.fail)
+    load(tmp_path, new_model, new_optimizers)
+    for old, new in zip(optimizers, new_optimizers, strict=True):
+        torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
+
+
+def test_an_optimizer_with_its_own_state_dict_is_refused(tmp_path):
+    class Counting(torch.optim.AdamW):
+        def state_dict(self):
+            return super().state_dict() | {"count": 5}
+
+    with pytest.raises(CheckpointError, match="Counting has a state_dict of its own"):
+        save(tmp_path, model := nn.Linear(2, 2), Counting(model.parameters()))
+
+
 def test_weights_are_converted_and_untied(tmp_path):
     saved, new = Run(Setup("torch.AdamW")), Run(Setup("torch.AdamW", dtype=torch.bfloat16), 1)
     new.model.head.weight = nn.Parameter(torch.zeros_like(new.model.head.weight))
+    saved.model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    new.model.register_buffer("mask", torch.ones(2, dtype=torch.bfloat16))
     save(tmp_path, saved.model)
     assert 0 < load(tmp_path, new.model).requantized["model/embed.weight"] < 2**-8
     assert torch.equal(new.model.head.weight, saved.model.embed.weight.bfloat16())
+    assert new.model.mask.tolist() == [0, -torch.inf]
+    saved.model.mask.resize_(100)
 
 
 def _regrouped(run):
@@ -433,3 +519,13 @@ def test_stock_dcp_reads_it_as_fp32(tmp_path):
     read_through_dcp("single", False, tmp_path)
     run_ranks(3, read_through_dcp, "fsdp1", True, tmp_path)
     run_ranks(4, read_through_dcp, "fsdp2-tp", False, tmp_path)
+
+
+def test_the_manual_s_code(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "packed.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    assert names["step"] == 100
+    assert not names["state"]["optimizer"]["state"]["bias"]["exp_avg"].any()

@@ -26,6 +26,7 @@ def resume_without_the_argument(job, folder):
         ("accelerate", "ddp", ("two-optimizers",)),
         ("accelerate", "fsdp1", ("two-optimizers", "bf16")),
         ("Trainer", "ddp", ()),
+        ("Trainer", "fsdp2", ("evaluate",)),
         ("Trainer", "fsdp1", ("lora",)),
         ("Trainer", "fsdp2", ("lora", "sft")),
         ("Lightning", "fsdp1", ("bf16",)),
@@ -51,3 +52,12 @@ def switch_back(job, folder):
 )
 def test_a_stock_save_over_a_packed_one_is_what_loads(framework, layout, tmp_path):
     run_ranks(2, switch_back, Job(framework, layout, "packed", "bnb.AdamW8bit"), tmp_path)
+
+
+def save_over_a_file(job, folder):
+    train(replace(job, files="full"), folder, save=True)
+    resume_without_the_argument(job, folder)
+
+
+def test_a_packed_save_replaces_a_full_file(tmp_path):
+    run_ranks(2, save_over_a_file, Job("Fabric", "fsdp2", "packed", "bnb.AdamW8bit"), tmp_path)

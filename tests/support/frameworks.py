@@ -75,6 +75,8 @@ def train(job, folder, *, save=False, resume=False, watch=False):
 
     with register_optimizer_step_pre_hook(look):
         DRIVERS[job.framework](job, folder, save, resume, result)
+    if "evaluate" in job.options:  # which leaves the root gathered
+        result.model.reshard()
     dist.barrier()
     return result
 
@@ -244,6 +246,8 @@ def _trainer(job, folder, save, resume, result):
         "save_only_model": "only-model" in job.options,
         "use_cpu": job.device == "cpu",
         "bf16": False,
+        "eval_strategy": "steps" if "evaluate" in job.options else "no",
+        "eval_steps": STOP,
         "disable_tqdm": True,
         "report_to": "none",
     }
@@ -277,7 +281,12 @@ def _trainer(job, folder, save, resume, result):
     try:
         dataset = datasets.Dataset.from_list(data)
         trainer = kind(
-            model, args=args, train_dataset=dataset, processing_class=_tokenizer(), **more
+            model,
+            args=args,
+            train_dataset=dataset,
+            eval_dataset=dataset,
+            processing_class=_tokenizer(),
+            **more,
         )
         trainer.add_callback(Observer())
         trainer.train(str(folder / f"checkpoint-{STOP}") if resume else None)
