@@ -19,7 +19,7 @@ from lightning.pytorch import strategies as trainer_strategies
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
-from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fsdp_lowbit_state
@@ -75,8 +75,9 @@ def train(job, folder, *, save=False, resume=False, watch=False):
 
     with register_optimizer_step_pre_hook(look):
         DRIVERS[job.framework](job, folder, save, resume, result)
-    if "evaluate" in job.options:  # which leaves the root gathered
-        result.model.reshard()
+    for module in result.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # an evaluation leaves some of them gathered
     dist.barrier()
     return result
 
