@@ -17,6 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torchao import optim as ao
 
+from support.memory import peak_bytes
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIB = 1 << 20
 
@@ -96,20 +98,7 @@ def medians(
 
 
 def peak_device_bytes(work: Callable[[], Any]) -> int:
-    """The most that torch holds during ``work``, over what it holds before.
-
-    Without a GPU, torch's CPU allocator stands in. Portable state does not come from it.
-    """
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor([0, *changes]).cumsum(0).max())
+    return peak_bytes(work, DEVICE)
 
 
 def peak_host_bytes(work: Callable[[], Any]) -> int:

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md. Launch it with torchrun, as `make bench` does."""
+"""Prints the tables of docs/benchmarks.md. `make bench` shows how to launch it."""
 
 import argparse
 import gc

@@ -6,24 +6,11 @@ import pytest
 import torch
 
 from fsdp_lowbit_state import make_fsdp_checkpointable, moments
+from support.memory import peak_bytes
 from support.optimizers import OPTIMIZERS
 
 MIB = 1 << 20
 NUMEL = 40 * MIB  # both moments in fp32 would take 320 MiB
-
-
-def peak_bytes(work, device):
-    """What torch allocates at the peak. Portable state comes from NumPy, and is not counted."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor([0, *changes]).cumsum(0).max())
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,8 @@ def _save_fsdp_model(
     adapter_only: bool = False,
     use_dcp: bool = True,
 ) -> None:
-    where, folder = (
-        (output_dir, model_index, adapter_only, use_dcp),
-        _model_folder(output_dir, model_index),
-    )
+    where = (output_dir, model_index, adapter_only, use_dcp)
+    folder = _model_folder(output_dir, model_index)
     if not uses_ours(accelerator):
         original(fsdp_plugin, accelerator, model, *where)
     elif packed.is_wanted(accelerator._optimizers):

@@ -1,45 +1,20 @@
-"""Lists what this rank holds of a model, and where that lies in each named tensor."""
+"""Lists what this rank has been asked to save or load."""
 
-import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
-from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fsdp_lowbit_state import names, sharding
+from fsdp_lowbit_state import names
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
-from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape, numel
+from fsdp_lowbit_state.packed.shards import Ranks, Shard, of_flat_parameter, of_tensor
 
 _EXTRA_STATE = "_extra_state"
-
-
-class Segment(NamedTuple):
-    """This rank's piece of a named tensor."""
-
-    name: str
-    shape: Shape
-    layout: Layout
-    start: int = 0  # where it begins in the shard
-
-
-@dataclass(frozen=True, eq=False)
-class Shard:
-    """One local tensor of the model. It has several segments if it is a flat parameter."""
-
-    tensor: Tensor
-    segments: tuple[Segment, ...]
-    piece: int
-    ranks: tuple[int, ...]  # who holds each piece of this replica, by rank in the group
-    topology: str  # for people to read
-    is_parameter: bool = True
 
 
 @dataclass
@@ -137,7 +112,7 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
     Args:
         group_ranks: The global rank of each rank that takes part in the checkpoint.
     """
-    inventory, ranks = Inventory(), _Ranks(group_ranks)
+    inventory, ranks = Inventory(), Ranks(group_ranks)
     for model in models:
         if FullyShardedDataParallel.fsdp_modules(model):
             entries = _take_fsdp1(model, inventory, ranks)
@@ -151,7 +126,7 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
             if not isinstance(value, Tensor) or key.endswith(_EXTRA_STATE):
                 inventory.objects[name] = value
             elif value not in inventory.shards:
-                inventory.shards[value] = _shard(name, value, ranks)
+                inventory.shards[value] = of_tensor(name, value, ranks)
             elif name != (first := inventory.shards[value].segments[0].name):
                 inventory.aliases[name] = first
 
@@ -163,70 +138,6 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
     return inventory
 
 
-class _Ranks:
-    """Translates global ranks into ranks of the group that saves."""
-
-    def __init__(self, group_ranks: Sequence[int]) -> None:
-        self._index = {rank: index for index, rank in enumerate(group_ranks)}
-        self.own: tuple[int, ...] = (self._index[dist.get_rank()] if dist.is_initialized() else 0,)
-        self.of_mesh = functools.cache(self._of_mesh)
-
-    def of(self, ranks: Sequence[int]) -> tuple[int, ...]:
-        if outside := [rank for rank in ranks if rank not in self._index]:
-            raise CheckpointError(
-                f"The model has shards on rank {outside[0]}, which is not in the process_group."
-            )
-        return tuple(self._index[rank] for rank in ranks)
-
-    def _of_mesh(self, mesh: Any, dims: tuple[int, ...]) -> tuple[int, ...]:
-        """The ranks that differ from this one only in ``dims``, in row-major order of those."""
-        where = [slice(None) if d in dims else at for d, at in enumerate(mesh.get_coordinate())]
-        order = [sorted(dims).index(dim) for dim in dims]
-        return self.of(mesh.mesh[tuple(where)].permute(order).flatten().tolist())
-
-
-def _shard(name: str, value: Tensor, ranks: _Ranks) -> Shard:
-    layout, holders, topology = Grid(), ranks.own, "whole"
-    if isinstance(value, DTensor):
-        layout, holders = _grid(name, value, ranks)
-        topology = _describe(value.placements, value.device_mesh.shape)
-    segment = Segment(name, tuple(value.shape), layout)
-    piece, is_parameter = holders.index(ranks.own[0]), isinstance(value, nn.Parameter)
-    return Shard(
-        _detached(sharding.local(value)), (segment,), piece, holders, topology, is_parameter
-    )
-
-
-def _grid(name: str, value: DTensor, ranks: _Ranks) -> tuple[Grid, tuple[int, ...]]:
-    mesh, placements = value.device_mesh, value.placements
-    cuts: dict[int, Any] = {d: p for d, p in enumerate(placements) if not isinstance(p, Replicate)}
-    if mesh.get_coordinate() is not None and all(hasattr(cut, "dim") for cut in cuts.values()):
-        # FSDP2 cuts what tensor parallelism has left, and says so with a `split_factor`.
-        dims = tuple(sorted(cuts, key=lambda d: hasattr(cuts[d], "split_factor")))
-        grid = Grid(tuple((cuts[d].dim % value.ndim, mesh.size(d)) for d in dims))
-        holders = ranks.of_mesh(mesh, dims)
-        boxes = grid.boxes(tuple(value.shape), holders.index(ranks.own[0]))
-        is_plain = not any(hasattr(cut, "split_factor") for cut in cuts.values())
-        if sum(map(numel, boxes)) == value.to_local().numel() and (
-            is_plain or boxes in ([], [tuple(range(s.start, s.stop) for s in sharding.box(value))])
-        ):
-            return grid, holders
-    raise CheckpointError(
-        f"{name!r} is placed as {placements} on {mesh}, which does not give this rank one box of "
-        "it. Redistribute it to Shard and Replicate placements."
-    )
-
-
-@functools.lru_cache(maxsize=32)
-def _describe(placements: Any, mesh_shape: Shape) -> str:
-    return f"DTensor {list(placements)} on a mesh of {list(mesh_shape)}"
-
-
-def _detached(tensor: Tensor) -> Tensor:
-    is_opaque = is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided
-    return tensor if is_opaque else tensor.detach().as_subclass(Tensor)
-
-
 def _require_plain(name: str, tensor: Tensor) -> None:
     if is_traceable_wrapper_subclass(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         raise CheckpointError(
@@ -235,13 +146,13 @@ def _require_plain(name: str, tensor: Tensor) -> None:
         )
 
 
-def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: _Ranks) -> dict[str, Any]:
+def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: Ranks) -> dict[str, Any]:
     """Add the flat parameters, and return the other entries of the state dict, with no gather."""
     units: dict[Any, list[str]] = {}
     for name, unit in _get_fqn_to_fsdp_param_info(model).items():
         units.setdefault(unit.handle, []).append(name)
     for handle, unit_names in units.items():
-        inventory.shards.update(_flat_shards(handle, unit_names, ranks))
+        inventory.shards.update(of_flat_parameter(handle, unit_names, ranks))
         prefix = unit_names[0].removesuffix(handle.flat_param._fqns[0])
         for tie in handle.flat_param._shared_param_infos:
             alias, first = (
@@ -258,36 +169,3 @@ def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: _Ranks) -> dict[s
         if not isinstance(module, FullyShardedDataParallel):
             module._save_to_state_dict(entries, f"{path}." if path else "", keep_vars=True)
     return {key: value for key, value in entries.items() if not hasattr(value, "_fsdp_flattened")}
-
-
-def _flat_shards(
-    handle: Any, unit_names: list[str], ranks: _Ranks
-) -> Iterator[tuple[Tensor, Shard]]:
-    flat, holders = handle.flat_param, ranks.own
-    if handle._fsdp_extension is not None:
-        raise CheckpointError("FSDP1 with tensor parallelism is not supported. Use FSDP2 for that.")
-    if handle.uses_sharded_strategy:
-        holders = ranks.of(dist.get_process_group_ranks(handle.process_group))
-        if not handle.needs_unshard():
-            # After a forward pass alone, the next would use gathered weights that a load outdates.
-            handle.reshard(True)
-    piece, size = holders.index(ranks.own[0]), flat._local_shard.numel()
-
-    starts = itertools.accumulate(flat._numels_with_padding, initial=0)
-    offsets = [
-        at for at, is_padding in zip(starts, flat._is_padding_mask, strict=False) if not is_padding
-    ]
-    segments = [
-        Segment(names.without_inner_wrappers(name), tuple(shape), Flat(offset, size, len(holders)))
-        for name, shape, offset in zip(unit_names, flat._shapes, offsets, strict=True)
-    ]
-    topology = f"FSDP1 in {len(holders)} shards, use_orig_params={handle._use_orig_params}"
-    if handle._use_orig_params:
-        for param, segment in zip(flat._params, segments, strict=True):
-            yield param, Shard(_detached(param), (segment,), piece, holders, topology)
-    else:
-        placed = tuple(
-            segment._replace(start=max(offset - piece * size, 0))
-            for segment, offset in zip(segments, offsets, strict=True)
-        )
-        yield flat, Shard(flat._local_shard.detach(), placed, piece, holders, topology)

@@ -8,10 +8,10 @@ import torch
 from fsdp_lowbit_state import names, param_groups, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.packed import layout, stored, values
-from fsdp_lowbit_state.packed.inventory import Shard
 from fsdp_lowbit_state.packed.manifest import MODEL, Group
 from fsdp_lowbit_state.packed.optimizers import Access, Trained
 from fsdp_lowbit_state.packed.records import StoredRecord
+from fsdp_lowbit_state.packed.shards import Shard
 from fsdp_lowbit_state.packed.transfer import Wanted
 
 _REMEDY = "Build the model and the optimizers as they were when it was saved."

@@ -17,8 +17,9 @@ from fsdp_lowbit_state.attach import Checkpointable, adapter_of, unwrap
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.moments import Moment, PlainMoment
-from fsdp_lowbit_state.packed.inventory import Inventory, Shard
+from fsdp_lowbit_state.packed.inventory import Inventory
 from fsdp_lowbit_state.packed.manifest import Group
+from fsdp_lowbit_state.packed.shards import Shard
 
 
 class Access:

@@ -16,8 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed import values
-from fsdp_lowbit_state.packed.inventory import Shard
 from fsdp_lowbit_state.packed.manifest import MODEL, Entry, Group, Manifest, Runs, to_runs
+from fsdp_lowbit_state.packed.shards import Shard
 
 _SAMPLE_SIZE = 8
 _DRIFT = 1e-3  # what kernels that are not deterministic may do to replicas under tensor parallelism

@@ -32,10 +32,11 @@ from fsdp_lowbit_state.packed import (
     threads,
     values,
 )
-from fsdp_lowbit_state.packed.inventory import Shard, State
+from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.layout import numel
 from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest
 from fsdp_lowbit_state.packed.records import Record
+from fsdp_lowbit_state.packed.shards import Shard
 
 _MIN_FILE_BYTES = 1 << 26  # a file system takes several files at once faster than one
 _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")

@@ -64,11 +64,12 @@ def _fsdp1(model, device, **options):
 
 
 def _fsdp1_offload(model, device):
+    # Without a GPU, offloaded original parameters train wrongly, with no checkpoint involved.
     if device == "cpu":  # FSDP1 always pins offloaded parameters, and waits for a stream
         torch.cpu.Stream.synchronize = lambda stream: None
         torch.Tensor.pin_memory = lambda tensor, device=None: tensor
     offload = CPUOffload(offload_params=True)
-    return _fsdp1(model.cpu(), device, use_orig_params=False, cpu_offload=offload)
+    return _fsdp1(model.cpu(), device, use_orig_params=device != "cpu", cpu_offload=offload)
 
 
 def _fsdp2(model, mesh, **options):
