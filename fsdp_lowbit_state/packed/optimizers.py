@@ -43,9 +43,8 @@ class Access:
 
     def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         """The scalars and the moments of a parameter that has state."""
-        return {"step": int(self._adapter.get_step(slot))}, portable.live_moments(
-            self._adapter, slot
-        )
+        step = int(self._adapter.get_step(slot))
+        return {"step": step}, portable.live_moments(self._adapter, slot)
 
     def check(self, slot: Slot, scalars: Mapping[str, Any], moments: set[str]) -> None:
         saved_state.check_names(moments, self.algorithm.moment_names(slot.group), self.algorithm)

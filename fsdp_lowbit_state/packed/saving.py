@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,8 @@ class Contents:
     """All that this rank could write."""
 
     description: planning.Description
-    records: list[tuple[Shard, Record]] = field(default_factory=list)
-    objects: dict[str, Tensor] = field(default_factory=dict)
+    records: list[tuple[Shard, Record]]
+    objects: dict[str, Tensor]
 
 
 @torch.no_grad()
@@ -208,7 +208,8 @@ class PackedWriter(dcp.StorageWriter):
             new.files.append(files)
             written += elements
         self._check_is_whole(new, written)
-        new.versions = _versions(tuple(name for name in _LIBRARIES if name in sys.modules))
+        in_use = (name for name in _LIBRARIES if name in sys.modules)
+        new.versions = {name: str(sys.modules[name].__version__) for name in in_use}
         new.committed_ns = time.time_ns()
         assert self._uncommitted is not None
         manifest.commit(new, self._folder, self._uncommitted)
@@ -274,8 +275,3 @@ def _parts(all_records: Sequence[Record]) -> list[list[Record]]:
         parts[lightest].append(record)
         loads[lightest] += sizes[record]
     return parts
-
-
-@functools.cache
-def _versions(modules: tuple[str, ...]) -> dict[str, str]:
-    return {name: str(sys.modules[name].__version__) for name in modules}
