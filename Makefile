@@ -22,7 +22,8 @@ bench: $(READY)
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt tests/no-deps.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/no-deps -r tests/no-deps.txt
 	touch $@
