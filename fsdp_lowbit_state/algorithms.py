@@ -5,7 +5,7 @@ names, so that one algorithm's checkpoint cannot pass for another's.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -19,24 +19,29 @@ class Algorithm:
         second_moments: Portable names of the moments that are never negative, and that must not
             be rounded to zero because the update divides by them.
         counts_steps: Whether the optimizer's own state dicts have a ``step``.
+        has_masters: Whether the optimizer keeps master weights, which are carried like a moment.
+            They make no other algorithm: a checkpoint loads with or without them.
     """
 
     name: str
     first_moments: tuple[str, ...] = ()
     second_moments: tuple[str, ...] = ()
     counts_steps: bool = True
+    has_masters: bool = field(default=False, compare=False)
 
     def moment_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """The moments of each parameter in ``group``."""
-        names = self.first_moments + self.second_moments
+        names = self.first_moments + self.second_moments + ((MASTER,) if self.has_masters else ())
         if not group.get("amsgrad", False):
             return tuple(name for name in names if name != AMSGRAD_MOMENT)
         return names
 
 
 AMSGRAD_MOMENT = "max_exp_avg_sq"
+MASTER = "master_param"
 
 ADAM = Algorithm("Adam", ("exp_avg",), ("exp_avg_sq", AMSGRAD_MOMENT))
+ADAM_WITH_MASTERS = replace(ADAM, has_masters=True)
 ADAGRAD = Algorithm("Adagrad", (), ("sum",))
 ADEMAMIX = Algorithm(
     "AdEMAMix", ("ademamix_exp_avg", "ademamix_exp_avg_slow"), ("ademamix_exp_avg_sq",)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,7 @@ from fsdp_lowbit_state.codecs import Codec
 CPU_CHUNK = 1 << 20
 ACCELERATOR_CHUNK = 1 << 22
 _MAX_BLOCKS = 1 << 18  # encoding also takes memory for each block, which counts if they are tiny
+_PACKED_BLOCK = 4096  # a block is decoded whole, so one scale for a large tensor is repeated
 
 
 class Moment(ABC):
@@ -24,10 +26,12 @@ class Moment(ABC):
     Attributes:
         shape: The shape of the values.
         device: Where reading and filling do their work.
+        is_low_bit: Whether an element takes a byte or less.
     """
 
     shape: torch.Size
     device: torch.device
+    is_low_bit: bool = False
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Tensor:
@@ -39,6 +43,10 @@ class Moment(ABC):
 
         With ``keep_positive``, the values are not negative and none may be rounded to zero.
         """
+
+    def packed(self) -> "PlainMoment | QuantizedMoment":
+        """The same values, in one of the two forms that a packed checkpoint can hold."""
+        return PlainMoment(to_host(self, torch.float32))
 
     def chunks(
         self, device: torch.device, codec: Codec | None = None
@@ -67,8 +75,11 @@ class PlainMoment(Moment):
     def read(self, start: int, stop: int) -> Tensor:
         return self._flat[start:stop]
 
+    def packed(self) -> "PlainMoment":
+        return self
+
     def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        with _writable_flat(self.values) as flat:
+        with writable_flat(self.values) as flat:
             for start, values in source.chunks(self.device):
                 if keep_positive and flat.itemsize < values.itemsize and not flat.is_complex():
                     limits = torch.finfo(flat.dtype)
@@ -84,6 +95,8 @@ class QuantizedMoment(Moment):
         codes: One-byte elements in any shape. They may be paged, and so look like a CPU tensor.
         scales: One fp32 scale for each block, flat, on the parameter's device.
     """
+
+    is_low_bit = True
 
     def __init__(self, codes: Tensor, scales: Tensor, codec: Codec, shape: Sequence[int]) -> None:
         self.shape = torch.Size(shape)
@@ -108,8 +121,11 @@ class QuantizedMoment(Moment):
         codes = self._flat_codes[code_bytes].to(self.device)
         return self.codec.decode(codes, self.scales[blocks], stop - first)[start - first :]
 
+    def packed(self) -> "QuantizedMoment":
+        return self
+
     def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        with _writable_flat(self.codes) as flat:
+        with writable_flat(self.codes) as flat:
             if isinstance(source, QuantizedMoment) and source.codec == self.codec:
                 flat.copy_(source._flat_codes)
                 self.scales.copy_(source.scales)
@@ -120,6 +136,61 @@ class QuantizedMoment(Moment):
                 code_bytes, blocks = self.codec.locate(start, start + len(values))
                 flat[code_bytes].copy_(codes)
                 self.scales[blocks].copy_(scales)
+
+
+class ScaledMoment(Moment):
+    """A moment that is stored as narrow floats, times one scale for the whole shard.
+
+    Args:
+        scale: One fp32 element, on the device of the codes.
+        top: The code that the optimizer gives the largest magnitude.
+    """
+
+    def __init__(self, codes: Tensor, scale: Tensor, top: float) -> None:
+        self.codes, self.scale, self._top = codes, scale, top
+        self.shape, self.device, self.is_low_bit = codes.shape, codes.device, codes.itemsize == 1
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self.codes.reshape(-1)[start:stop].float().mul_(self.scale)
+
+    def packed(self) -> PlainMoment | QuantizedMoment:
+        if not self.is_low_bit:
+            return super().packed()
+        codec = _float_codec(self.codes.dtype)
+        scales = self.scale.repeat(codec.block_count(self.shape.numel()))
+        return QuantizedMoment(self.codes, scales, codec, self.shape)
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        """Values that came out of this format come back: see Note [Recovering scales]."""
+        peak = max((float(x.abs().max()) for _, x in source.chunks(source.device)), default=0)
+        fresh = torch.tensor(max(peak / self._top, 2.0**-148), dtype=torch.float32, device="cpu")
+        neighbours = [fresh.nextafter(torch.full_like(fresh, way)) for way in (0, math.inf)]
+        with writable_flat(self.codes) as flat:
+            for scale in (fresh, *neighbours):
+                if all(self._encode(source, flat, scale, keep_positive)):
+                    return
+            list(self._encode(source, flat, fresh, keep_positive))
+
+    def _encode(
+        self, source: Moment, flat: Tensor, scale: Tensor, keep_positive: bool
+    ) -> Iterator[bool]:
+        """Write one chunk after another, and yield whether each decodes to just its values."""
+        self.scale.copy_(scale)
+        limits = torch.finfo(flat.dtype)
+        for start, values in source.chunks(self.device):
+            values = values.to(self.device, torch.float32)
+            ratios = (values / self.scale).clamp_(-self._top, self._top)
+            if keep_positive:
+                ratios.clamp_(min=values.sign().mul_(limits.tiny * limits.eps))
+            codes = ratios.to(flat.dtype)
+            flat[start : start + len(codes)].copy_(codes)
+            yield torch.equal(codes.float().mul_(self.scale), values)
+
+
+@functools.cache
+def _float_codec(dtype: torch.dtype) -> Codec:
+    codes = torch.arange(256, device="cpu").to(torch.uint8)
+    return Codec(tuple(codes.view(dtype).tolist()), _PACKED_BLOCK)
 
 
 def host_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -137,7 +208,7 @@ def to_host(moment: Moment, dtype: torch.dtype) -> Tensor:
 
 
 @contextlib.contextmanager
-def _writable_flat(tensor: Tensor) -> Iterator[Tensor]:
+def writable_flat(tensor: Tensor) -> Iterator[Tensor]:
     """Lend out ``tensor`` in row-major order, through the host if it has other strides."""
     if tensor.is_contiguous():
         yield tensor.view(-1)

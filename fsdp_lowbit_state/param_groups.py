@@ -48,6 +48,8 @@ def to_portable(
             settings[key] = copy.deepcopy(value)
     if algorithm == ADAM:
         settings["amsgrad"] = bool(group.get("amsgrad", False))
+        if settings.get("bias_correction"):  # which goes without saying for the other Adams
+            del settings["bias_correction"]
     return settings
 
 
@@ -61,6 +63,8 @@ def from_portable(
     """
     _check_same_algorithm(saved, live, algorithm)
     kept = {"amsgrad", "maximize"} | flags | _NEVER_SAVED
+    if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam's, which has its step here
+        kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):
         kept |= ADEMAMIX_SETTINGS - live.keys()
 
@@ -110,6 +114,9 @@ def _check_same_algorithm(
             f"it was saved with maximize={maximize}, which sets the sign of the moments. "
             f"Build the optimizer with maximize={maximize}."
         )
+    corrects = bool(saved.get("bias_correction", True))
+    if algorithm == ADAM and corrects != bool(live.get("bias_correction", True)):
+        raise ValueError(f"it was saved with bias_correction={corrects}. Build the optimizer so.")
 
 
 def _is_number(value: Any) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsdp_lowbit_state import param_groups, saved_state, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 from fsdp_lowbit_state.moments import Moment, PlainMoment, host_zeros, to_host
 
@@ -22,8 +23,8 @@ from fsdp_lowbit_state.moments import Moment, PlainMoment, host_zeros, to_host
 def state_dict(adapter: Adapter) -> dict[str, Any]:
     """Return the optimizer's portable state.
 
-    A trainable parameter that has no state yet gets step 0 and zero moments, which load as no
-    state again. So a new optimizer already gives the complete template that DCP needs.
+    A trainable parameter that has no state yet gets step 0, zero moments and its weights for a
+    master, which load as no state again. So a new optimizer gives the template that DCP needs.
     """
     optimizer = adapter.optimizer
     # As in torch, a parameter that is listed twice goes by its last index.
@@ -106,21 +107,25 @@ def unsupported(optimizer: Any, slot: Slot, why: str) -> UnsupportedOptimizerErr
 def restore(adapter: Adapter, slot: Slot, entry: saved_state.Entry | None) -> None:
     """Replace one parameter's state, in buffers that the optimizer allocates."""
     if entry is None and adapter.can_free(slot):
-        adapter.optimizer.state.pop(slot.param, None)
+        adapter.clear(slot)
         return
-    reallocate(adapter, slot)
     step, sources = entry or _no_state(adapter, slot.group, slot.param)
-    for name, moment in adapter.moments(slot).items():
+    for name, moment in reallocate(adapter, slot, MASTER in sources).items():
         moment.fill(sources[name], keep_positive=name in adapter.algorithm.second_moments)
     adapter.set_step(slot, step)
 
 
-def reallocate(adapter: Adapter, slot: Slot) -> None:
-    """Give a parameter the buffers that the optimizer would, holding any values."""
+def reallocate(adapter: Adapter, slot: Slot, has_master: bool = True) -> Mapping[str, Moment]:
+    """Give a parameter the buffers that the optimizer would, and return those to be filled."""
     if adapter.can_free(slot):
         # Dropped rather than reused, since a load without us may have left any type here.
-        adapter.optimizer.state.pop(slot.param, None)
+        adapter.clear(slot)
         adapter.allocate(slot)
+    moments = dict(adapter.moments(slot))
+    if MASTER in moments and not has_master:
+        del moments[MASTER]
+        adapter.take_master_from_weights(slot)
+    return moments
 
 
 def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:
@@ -129,6 +134,11 @@ def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:
         step, shards = adapter.get_step(slot), {k: to_host(m, dtype) for k, m in moments.items()}
     else:
         step, shards = 0, _zeros(adapter, slot.group, slot.param)
+        if adapter.algorithm.has_masters:
+            weights = sharding.local(slot.param)
+            shards[MASTER] = host_zeros(weights.shape, _portable_dtype(weights))
+            if not weights.is_meta:
+                PlainMoment(shards[MASTER]).fill(PlainMoment(weights))
     return {"step": _step_tensor(step)} | {
         name: sharding.sharded_like(slot.param, shard) for name, shard in shards.items()
     }
@@ -142,7 +152,8 @@ def _as_portable(moment: Moment) -> Tensor:
 
 def _zeros(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
     shape, dtype = sharding.local(param).shape, _portable_dtype(param)
-    return {name: host_zeros(shape, dtype) for name in adapter.algorithm.moment_names(group)}
+    names = adapter.algorithm.moment_names(group)
+    return {name: host_zeros(shape, dtype) for name in names if name != MASTER}
 
 
 def _no_state(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> saved_state.Entry:

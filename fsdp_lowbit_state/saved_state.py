@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state import native, param_groups, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
-from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, Algorithm
+from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, MASTER, Algorithm
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.moments import Moment, PlainMoment, to_host
 
@@ -21,10 +21,15 @@ _RESHARD = (
     "FSDP.optim_state_dict_to_load also does)."
 )
 _DAMAGED = "The checkpoint is damaged, or its run had diverged: load an earlier one."
+_REMAINDERS = (
+    f"{MASTER!r} holds integers: the remainders that FusedAdam saves by itself, which mean nothing "
+    "without their weights. Load them and the model with store_param_remainders=True before "
+    "calling make_fsdp_checkpointable, and save again."
+)
 
 
 class Entry(NamedTuple):
-    """The saved state of one parameter, under portable names."""
+    """The saved state of one parameter, under portable names. The master may be missing."""
 
     step: int
     moments: dict[str, Moment]
@@ -58,6 +63,8 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
             entry = read_entry(
                 state.get(str(key)), group, slot.group, slot.param, adapter.algorithm
             )
+            if entry and MASTER in entry.moments:
+                entry = _with_checked_master(entry, slot.param.dtype)
         entries.append((slot, entry))
 
     claimed = {str(key) for group in groups for key in group["params"]}
@@ -143,10 +150,28 @@ def read_entry(
 
     names = algorithm.moment_names(live_group)
     check_names(set(values), names, algorithm)
-    step = read_step(saved.get("step", None if algorithm.counts_steps else 1))
-    moments = {name: _own_shard(name, values[name], param) for name in names}
-    peaks = [_peak(name, moments[name], name in algorithm.second_moments) for name in names]
-    return Entry(step, moments) if step or any(peaks) else None
+    step = read_step(saved.get("step", saved_group.get("step") if algorithm.counts_steps else 1))
+    if MASTER in names and getattr(values.get(MASTER), "dtype", None) == torch.int16:
+        raise ValueError(_REMAINDERS)
+    moments = {name: _own_shard(name, values[name], param) for name in names if name in values}
+    peaks = [_peak(k, m, k in algorithm.second_moments) for k, m in moments.items() if k != MASTER]
+    return Entry(step, moments) if step or any(peaks) or MASTER in moments else None
+
+
+def _with_checked_master(entry: Entry, dtype: torch.dtype) -> Entry | None:
+    """Leave out a master that weights of ``dtype`` hold exactly, so that it is taken from them.
+
+    It may be what a partial load has left of a template: the weights from before the load.
+    """
+    moments = dict(entry.moments)
+    master = moments.pop(MASTER)
+    if all(torch.equal(x.to(dtype).to(x.dtype), x) for _, x in master.chunks(master.device)):
+        has_state = entry.step or any(_peak(name, m, False) for name, m in moments.items())
+        return Entry(entry.step, moments) if has_state else None
+    _peak(MASTER, master, False)
+    if not any(x.frac().any() for _, x in master.chunks(master.device)):  # as DCP would cast them
+        raise ValueError(_REMAINDERS)
+    return entry
 
 
 @contextlib.contextmanager
@@ -158,8 +183,8 @@ def _remedy(text: str) -> Iterator[None]:
 
 
 def check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) -> None:
-    missing = set(names) - found
-    unknown = found - {*algorithm.first_moments, *algorithm.second_moments}
+    missing = set(names) - found - {MASTER}
+    unknown = found - {*algorithm.first_moments, *algorithm.second_moments, MASTER}
     if unknown:
         raise ValueError(
             f"{algorithm.name} has the moments {list(names)}, but found {sorted(map(str, found))}, "
@@ -172,6 +197,15 @@ def check_names(found: set[str], names: Sequence[str], algorithm: Algorithm) -> 
         )
     if missing:
         raise ValueError(f"the moments {sorted(missing)} are missing. {_DAMAGED}")
+
+
+def check_joined_masters(parts: Iterable[Container[str]]) -> None:
+    """Refuse to make one flat parameter of parts that would leave zeros in its master."""
+    if len({MASTER in part for part in parts}) > 1:
+        raise ValueError(
+            "only some of the parameters in its flat parameter were saved with master weights. "
+            "Load it with FSDP(use_orig_params=True)."
+        )
 
 
 def read_step(step: Any) -> int:

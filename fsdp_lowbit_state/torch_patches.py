@@ -17,10 +17,12 @@ from torch.distributed.checkpoint import state_dict as dcp_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
 
-from fsdp_lowbit_state import native, param_groups, portable
+from fsdp_lowbit_state import native, param_groups, portable, saved_state
 from fsdp_lowbit_state.adapters.base import Adapter, slots
+from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of
 from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.moments import host_zeros
 from fsdp_lowbit_state.patching import Patch, replaced
 
 
@@ -89,7 +91,12 @@ def _checked_for_broadcast(model: nn.Module, state_dict: Any, adapter: Adapter, 
         for slot in slots(adapter.optimizer)
         for name in info.fqn_param_mapping[slot.param]
     }
-    return portable.whole_state_dict(adapter, state_dict, shapes)
+    state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
+    if adapter.algorithm.has_masters:
+        # Or the template's would stand in. Zeros load as "take them from the weights".
+        for name in shapes.keys() & state_dict["state"].keys():
+            state_dict["state"][name].setdefault(MASTER, host_zeros(shapes[name], torch.float32))
+    return state_dict
 
 
 def _unflatten(flat: Mapping[str, Any], adapter: Adapter, names_of: Any) -> dict[str, Any]:
@@ -126,7 +133,7 @@ def _optim_state_dict_to_load_impl(
                 if kwargs.get("full_state_dict", True):
                     shapes = _whole_shapes(units)
                     optim_state_dict = portable.whole_state_dict(adapter, optim_state_dict, shapes)
-                optim_state_dict = _with_shared_steps(optim_state_dict, units)
+                optim_state_dict = _with_shared_steps(optim_state_dict, units, adapter)
     return original(optim_state_dict, model, **kwargs)
 
 
@@ -138,25 +145,37 @@ def _whole_shapes(units: Mapping[str, Any]) -> dict[str, torch.Size]:
     }
 
 
-def _with_shared_steps(state_dict: Any, units: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the parameters that join one flat parameter the highest of their steps.
+def _with_shared_steps(
+    state_dict: Any, units: Mapping[str, Any], adapter: Adapter
+) -> dict[str, Any]:
+    """Give the parameters that will have one step count the highest of theirs.
 
-    It has only one. Trained like that, those that are behind would have had zero gradients.
+    Trained like that, those that are behind would have had zero gradients.
     """
     state = dict(state_dict["state"])
+    if adapter.counts_by_group:  # later, a rank sees only the parameters that it has a shard of
+        for group in state_dict["param_groups"]:
+            _share_step(state, group["params"], "Each group of this optimizer")
     for unit in _each(units):
-        names = [name for name in unit.param_indices if "step" in state.get(name, {})]
-        if unit.state._use_orig_params or not names:
+        if unit.state._use_orig_params:
             continue
-        step = max(state[name]["step"] for name in names)
-        if behind := [name for name in names if 0 < state[name]["step"] < step]:
-            warnings.warn(
-                f"A flat parameter has one step count, so {behind} move on to step {int(step)}. "
-                "FSDP(use_orig_params=True) keeps a count for each parameter.",
-                stacklevel=1,
-            )
-        state |= {name: {**state[name], "step": step} for name in names}
+        hint = " FSDP(use_orig_params=True) keeps a count for each parameter."
+        _share_step(state, unit.param_indices, "A flat parameter", hint)
+        if adapter.algorithm.has_masters:
+            with saved_state.naming(next(iter(unit.param_indices)), unit.handle.flat_param.shape):
+                saved_state.check_joined_masters(state.get(n, {}) for n in unit.param_indices)
     return {**state_dict, "state": state}
+
+
+def _share_step(state: dict[str, Any], names: Iterable[str], owner: str, hint: str = "") -> None:
+    steps = {name: state[name]["step"] for name in names if "step" in state.get(name, {})}
+    step = max(steps.values(), default=0)
+    if behind := [name for name in steps if 0 < steps[name] < step]:
+        warnings.warn(
+            f"{owner} has one step count, so {behind} move on to step {int(step)}.{hint}",
+            stacklevel=1,
+        )
+    state |= {name: {**state[name], "step": step} for name in steps}
 
 
 def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:

@@ -49,11 +49,13 @@ class Adapter(ABC):
         flags: Keys of ``param_groups`` that choose an implementation. They are not saved, and
             an optimizer that loads keeps its own.
         mixin: A class whose methods override the optimizer's, if it needs help to train.
+        counts_by_group: Whether a group has one step count for all its parameters.
     """
 
     algorithm: Algorithm = ADAM
     flags: frozenset[str] = frozenset()
     mixin: ClassVar[type | None] = None
+    counts_by_group: ClassVar[bool] = False
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
@@ -66,6 +68,14 @@ class Adapter(ABC):
     @abstractmethod
     def allocate(self, slot: Slot) -> None:
         """Give the parameter, which has no state, the state that its first step would."""
+
+    def clear(self, slot: Slot) -> None:
+        """Drop the parameter's state. A load begins each parameter with this, if `can_free`."""
+        self.optimizer.state.pop(slot.param, None)
+
+    def take_master_from_weights(self, slot: Slot) -> None:
+        """Make the new master equal to the weights, which may be loaded until the next step."""
+        raise NotImplementedError("an algorithm that has masters needs this")
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         """View the live moments by portable name. Raise ``ValueError`` on unknown state."""

@@ -13,6 +13,9 @@ _BUILT_IN = {
     "torchao.optim.adam._AdamBase": "torchao:TorchAOAdapter",
     "bitsandbytes.optim.optimizer.Optimizer8bit": "bitsandbytes:BitsAndBytesAdapter",
     "bitsandbytes.optim.lars.PytorchLARS": "bitsandbytes:PytorchLARSAdapter",
+    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam": (
+        "transformer_engine:FusedAdamAdapter"
+    ),
 }
 _registered: dict[type, type[Adapter]] = {}
 

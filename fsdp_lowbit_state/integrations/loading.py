@@ -24,6 +24,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import names, saved_state
 from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
@@ -115,11 +116,14 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
         live = {names.canonical(name): entry for name, entry in template.items()}
         state = {name: live.get(names.canonical(name), {}) for name in fields}
         for name, entry in state.items():
+            if MASTER not in fields[name]:
+                entry.pop(MASTER, None)
             if missing := sorted(entry.keys() - fields[name]):
                 raise InvalidStateError(
                     f"{os.fspath(folder)!r} has {sorted(fields[name])} for parameter {name!r}, but "
-                    f"not {missing}. It was saved by another algorithm, or by bitsandbytes without "
-                    "this package. Resume with the optimizer and layout that saved it."
+                    f"not {missing}. It was saved by another algorithm, or by bitsandbytes or "
+                    "FusedAdam without this package. Resume with the optimizer and layout that "
+                    "saved it."
                 )
     # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
     for part in ({"param_groups": groups}, {"state": state}):

@@ -17,7 +17,7 @@ from torch.futures import Future
 
 from fsdp_lowbit_state import param_groups
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
-from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.moments import Moment, PlainMoment
 from fsdp_lowbit_state.packed import optimizers, stored, threads, transfer, values
 from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.manifest import MODEL
@@ -142,22 +142,22 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
                 is_second = name in item.access.algorithm.second_moments
                 yield _Fill(item.section, wanted, name, moment, dtypes[name], is_second)
                 self.outcome.state_elements += moment.shape.numel()
-                if isinstance(moment, QuantizedMoment):
+                if moment.is_low_bit:
                     self.outcome.low_bit_elements += moment.shape.numel()
 
     def _fill(self, fills: list[_Fill]) -> None:
         self._state.inventory.synchronize()
         errors: dict[tuple[str, str], float] = {}
-        copies = []
-        for section, wanted, name, target, dtype, keep_positive in fills:
+        # The copies go first, since a master that is converted may be a view of the weights.
+        copies = [transfer.raw_copies(fill.wanted, fill.field, fill.target) for fill in fills]
+        threads.run_all([task for tasks in copies for task in tasks or ()], os.cpu_count() or 1)
+        for fill, tasks in zip(fills, copies, strict=True):
+            section, wanted, name, target, dtype, keep_positive = fill
             error = 0.0
-            if (tasks := transfer.raw_copies(wanted, name, target)) is not None:
-                copies += tasks
-            else:  # one at a time, which bounds the memory that they take
+            if tasks is None:  # one at a time, which bounds the memory that they take
                 error = transfer.convert(wanted, name, target, dtype, keep_positive=keep_positive)
             for key in ((section, part.name) for part in wanted):
                 errors[key] = max(errors.get(key, 0), error)
-        threads.run_all(copies, os.cpu_count() or 1)
         self.outcome.errors.numpy()[:] = [errors.get(key, -1.0) for key in self.keys]
 
 

@@ -62,8 +62,9 @@ class Matcher:
             return [], None
         wanted = self.shard(item.section, item.shard)
         pieces = [piece for part in wanted for piece in part.pieces]
-        if not wanted and (isinstance(first.layout, layout.Grid) or item.shard.tensor.numel()):
-            # An empty shard of a DTensor counts steps like the others, and so does mere padding.
+        # An empty shard of a DTensor counts steps like the others, and so does mere padding.
+        counts_steps = isinstance(first.layout, layout.Grid) or item.shard.tensor.numel()
+        if not wanted and (counts_steps or item.access.counts_by_group):
             name = self._saved_name(item.section, first.name) or first.name
             pieces = self._checkpoint.first_piece(item.section, name)
         with saved_state.naming(first.name, torch.Size(first.shape)):
@@ -74,6 +75,8 @@ class Matcher:
                 )
             for record in {piece.record for piece in pieces if piece.record.fields}:
                 item.access.check(item.slot, record.scalars, set(record.fields))
+            if item.access.algorithm.has_masters:
+                saved_state.check_joined_masters(piece.record.fields for piece in pieces)
         return wanted, stored.newest(pieces)
 
     def settings(

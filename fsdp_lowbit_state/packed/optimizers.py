@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state import param_groups, portable, saved_state, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
-from fsdp_lowbit_state.algorithms import Algorithm
+from fsdp_lowbit_state.algorithms import MASTER, Algorithm
 from fsdp_lowbit_state.attach import Checkpointable, adapter_of, unwrap
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import CheckpointError
@@ -28,6 +28,7 @@ class Access:
     def __init__(self, optimizer: Any, adapter: Adapter) -> None:
         self.optimizer, self._adapter = optimizer, adapter
         self.algorithm, self.flags = adapter.algorithm, adapter.flags
+        self.counts_by_group = adapter.counts_by_group
 
     def groups(self, optimizer_index: int) -> list[Group]:
         return [
@@ -57,9 +58,9 @@ class Access:
         self, slot: Slot, scalars: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
     ) -> Mapping[str, Moment]:
         """Replace a parameter's state, and return the moments, which are yet to be filled."""
-        portable.reallocate(self._adapter, slot)
+        moments = portable.reallocate(self._adapter, slot, MASTER in dtypes)
         self._adapter.set_step(slot, saved_state.read_step(scalars["step"]))
-        return self._adapter.moments(slot)
+        return moments
 
 
 class OrdinaryAccess(Access):
@@ -68,6 +69,7 @@ class OrdinaryAccess(Access):
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.algorithm, self.flags = Algorithm(type(optimizer).__name__), frozenset()
+        self.counts_by_group = False
 
     def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         scalars, moments = {}, {}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.codecs import Codec
-from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment, to_host
+from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
 from fsdp_lowbit_state.packed import values
 from fsdp_lowbit_state.packed.datafile import DataFile, reading
 
@@ -41,8 +41,7 @@ class Record:
     ) -> "Record":
         record = cls(section, starts, numel, values.to_json(scalars), {}, {})
         for name, moment in fields.items():
-            if not isinstance(moment, PlainMoment | QuantizedMoment):
-                moment = PlainMoment(to_host(moment, torch.float32))
+            moment = moment.packed()
             record.codecs[name] = codec_of(moment)
             record.arrays |= arrays_of(_key(section, starts, name), moment)
         return record

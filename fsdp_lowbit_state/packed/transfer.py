@@ -62,16 +62,20 @@ def convert(
         if isinstance(part, PlainMoment) and part.values.dtype == dtype:
             part.values.copy_(values.view(part.shape))
             continue
-        values = values.to(part.device)
-        size = float(_norm(values))
-        if not size < math.inf:
-            if field != records.VALUES:  # a weight may well be a mask of infinities
-                raise InvalidStateError(f"{field!r} of {wanted[0].name!r} holds NaN or infinity.")
-            size = float(_norm(values.nan_to_num(0, 0, 0)))
-        part.fill(PlainMoment(values), keep_positive=keep_positive)
-        change = part.read(0, len(values)).to(values.device, dtype) - values
-        error += float(_norm(change.nan_to_num_(0, math.inf, math.inf))) ** 2
-        norm += size**2
+        # A moment that could not be cut stays on the host, and visits the device in chunks.
+        source = PlainMoment(values if part is target else values.to(part.device))
+        for _, chunk in source.chunks(source.device):
+            size = float(_norm(chunk))
+            if not size < math.inf:
+                if field != records.VALUES:  # a weight may well be a mask of infinities
+                    name = wanted[0].name
+                    raise InvalidStateError(f"{field!r} of {name!r} holds NaN or infinity.")
+                size = float(_norm(chunk.nan_to_num(0, 0, 0)))
+            norm += size**2
+        part.fill(source, keep_positive=keep_positive)
+        for at, chunk in source.chunks(part.device):
+            change = part.read(at, at + len(chunk)).to(part.device, dtype) - chunk.to(part.device)
+            error += float(_norm(change.nan_to_num_(0, math.inf, math.inf))) ** 2
     return math.sqrt(error / norm) if error else 0.0
 
 
@@ -81,7 +85,7 @@ def _norm(values: Tensor) -> Tensor:
 
 
 def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:
-    """Cut a moment into runs that can be filled on their own. One with odd strides stays whole."""
+    """Cut a moment into runs that can be filled on their own. Any other kind stays whole."""
     numel = target.shape.numel()
     if isinstance(target, PlainMoment) and target.values.is_contiguous():
         for start in range(0, numel, CPU_CHUNK):

@@ -6,6 +6,8 @@ import bitsandbytes as bnb
 import torch
 from torchao import optim as ao
 
+from support import transformer_engine
+
 
 def _bitsandbytes(name):
     options = {"momentum": 0.9} if "SGD" in name or "LARS" in name else {}
@@ -41,6 +43,31 @@ BITSANDBYTES = {
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
 }
 OPTIMIZERS = TORCH | TORCHAO | BITSANDBYTES
+
+
+def _fused_adam(moments, second_moments=None, **options):
+    def build(groups, lr):
+        if groups[0]["params"][0].is_cuda:
+            from transformer_engine.pytorch.optimizers import FusedAdam
+        else:
+            FusedAdam = transformer_engine.load()
+        if options.get("capturable"):
+            groups = [group | {"lr": torch.tensor(group.get("lr", lr))} for group in groups]
+        dtypes = {"exp_avg_dtype": moments, "exp_avg_sq_dtype": second_moments or moments}
+        return FusedAdam(groups, lr=lr, **dtypes | {"master_weights": True} | options)
+
+    return build
+
+
+# Apart, since they can be built only in processes that are ranks.
+FUSED_ADAM = {
+    "te.fp32": _fused_adam(torch.float32),
+    "te.remainders": _fused_adam(torch.float32, store_param_remainders=True),
+    "te.bf16-capturable": _fused_adam(torch.bfloat16, capturable=True),
+    "te.fp16": _fused_adam(torch.float16, master_weight_dtype=torch.float16),
+    "te.fp8-remainders": _fused_adam(torch.uint8, torch.float16, store_param_remainders=True),
+    "te.fp8-no-masters": _fused_adam(torch.uint8, master_weights=False),
+}
 
 # These have no adapter.
 ORDINARY = {

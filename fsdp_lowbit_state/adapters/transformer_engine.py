@@ -1,0 +1,175 @@
+"""Transformer Engine's ``FusedAdam``.
+
+Note [Masters wait for the first step]
+Master weights depend on the model's weights in two cases: a checkpoint has none, so they are taken
+from the weights; or they are stored as remainders, so the weights are their high halves. But the
+model may be loaded after the optimizer, and with weights that were rounded another way (to even,
+or from a master in fp16), which would move a master by a whole bf16 step. So a load only notes
+what is owed, and the next step settles it. As with fp32 masters, loading leaves the model alone.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fsdp_lowbit_state import algorithms, native, sharding
+from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.algorithms import MASTER
+from fsdp_lowbit_state.moments import Moment, PlainMoment, ScaledMoment, writable_flat
+
+# For each parameter, the high halves of its master on the host, or None to take the weights.
+_Unsettled = dict[Tensor, Tensor | None]
+
+
+class _Weights(Moment):
+    """A master that is nothing but the weights. Those are not the optimizer's to load."""
+
+    def __init__(self, param: Tensor) -> None:
+        self._weights = PlainMoment(sharding.local(param).detach())
+        self.shape, self.device = self._weights.shape, self._weights.device
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self._weights.read(start, stop).float()
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        pass
+
+
+class _SplitMaster(Moment):
+    """An fp32 master whose bits are ``(bf16 weight << 16) + signed remainder``."""
+
+    def __init__(self, param: Tensor, remainders: Tensor, unsettled: _Unsettled) -> None:
+        self._param, self._remainders, self._unsettled = param, remainders, unsettled
+        self.shape, self.device = remainders.shape, remainders.device
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if (weights := self._unsettled.get(self._param)) is None:
+            weights = sharding.local(self._param).detach()
+        high = weights.reshape(-1)[start:stop].to(self.device).view(torch.int16)
+        return ((high.int() << 16) + self._remainders.reshape(-1)[start:stop]).view(torch.float32)
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        high = torch.empty(self.shape.numel(), dtype=torch.int16, device="cpu")
+        with writable_flat(self._remainders) as low:
+            for start, values in source.chunks(self.device):
+                bits, part = values.float().view(torch.int32), slice(start, start + len(values))
+                low[part] = bits.short()
+                high[part] = ((bits + 0x8000) >> 16).short()
+        self._unsettled[self._param] = high.view(torch.bfloat16).view(self.shape)
+
+
+class _AnyShard:
+    """Lets shards train that are empty, or whose gradient is zero, as sharding makes common."""
+
+    _unsettled: _Unsettled
+
+    def _apply_scale(self, name: str, unscaled: Tensor, scaled: Any, scale: Tensor) -> None:
+        if unscaled.numel() == 0:  # which has no maximum
+            return
+        super()._apply_scale(name, unscaled, scaled, scale)  # type: ignore[misc]
+        if _is_quantized(scaled):  # zeros have been divided by a scale of zero
+            scaled._data.masked_fill_(scale[0] == 0, 0)
+
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        if state_name == MASTER:  # the caller's master replaces the loaded one
+            self._unsettled.pop(param, None)
+        super().set_scaled_state(param, state_name, unscaled_state)  # type: ignore[misc]
+
+
+class FusedAdamAdapter(Adapter):
+    flags = frozenset({"step"})
+    mixin = _AnyShard
+    counts_by_group = True
+
+    @classmethod
+    def handles(cls, optimizer: Optimizer) -> bool:
+        return hasattr(optimizer, "store_param_remainders") and not any(
+            _is_quantized(sharding.local(slot.param)) for slot in slots(optimizer)
+        )
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        if self.optimizer.master_weights:
+            self.algorithm = algorithms.ADAM_WITH_MASTERS
+        if not hasattr(optimizer, "_unsettled"):
+            self.optimizer._unsettled = {}
+            optimizer.register_step_pre_hook(_settle)
+        self._unsettled: _Unsettled = self.optimizer._unsettled
+        self._steps: dict[int, int] = {}  # the highest that this load has given each group
+
+    def allocate(self, slot: Slot) -> None:
+        # The public `initialize_state` would make whole fp32 copies of the weights on the device.
+        is_split = self.optimizer.store_param_remainders and slot.param.dtype == torch.bfloat16
+        for name in self.algorithm.moment_names(slot.group):
+            self.optimizer._initialize_state(slot.param, name, True, is_split and name == MASTER)
+        if self.algorithm.has_masters and slot.param.dtype == torch.float32:
+            self.take_master_from_weights(slot)  # see `moments`
+
+    def clear(self, slot: Slot) -> None:
+        super().clear(slot)
+        self._unsettled.pop(slot.param, None)
+        self.set_step(slot, 0)
+
+    def moments(self, slot: Slot) -> Mapping[str, Moment]:
+        param = slot.param
+        moments = {name: _stored(self.optimizer, param, name) for name in self.state(slot)}
+        is_owed = param in self._unsettled and self._unsettled[param] is None
+        # An fp32 parameter is given a master too, but the kernel never updates it.
+        if MASTER in moments and (is_owed or param.dtype == torch.float32):
+            moments[MASTER] = _Weights(param)
+        return moments
+
+    def take_master_from_weights(self, slot: Slot) -> None:
+        if not isinstance(master := _stored(self.optimizer, slot.param, MASTER), _SplitMaster):
+            master.fill(_Weights(slot.param))
+            self._unsettled[slot.param] = None
+
+    def get_step(self, slot: Slot) -> float:
+        return float(slot.group.get("step", 0))
+
+    def set_step(self, slot: Slot, step: int) -> None:
+        other = self._steps.get(slot.group_index)
+        if other and step and other != step:
+            warnings.warn(
+                "FusedAdam has one step count for each group, so parameters that are behind move "
+                "on to the highest in theirs.",
+                stacklevel=1,
+            )
+        if other is None or step > other:
+            self._steps[slot.group_index] = slot.group["step"] = step
+            if self.optimizer.capturable:
+                slot.group["step"] = torch.tensor([step], device=slot.param.device).int()
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_quantizer")
+
+
+def _stored(optimizer: Any, param: Tensor, name: str) -> Moment:
+    if not isinstance(value := optimizer.state[param][name], Tensor):
+        raise ValueError(f"it has state that no adapter can read: {name!r}")
+    shard: Any = sharding.local(value)
+    if _is_quantized(shard):
+        return ScaledMoment(shard._data.view(torch.float8_e4m3fn), shard._scale_inv, 448)
+    if shard.dtype == torch.float16:
+        return ScaledMoment(shard, optimizer._scales[param][name], 32752)
+    if shard.dtype == torch.int16:
+        return _SplitMaster(param, shard, optimizer._unsettled)
+    return native.tensor_moment(shard)
+
+
+@torch.no_grad()
+def _settle(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """See Note [Masters wait for the first step]. A frozen parameter waits until it is thawed."""
+    for param in [param for param in optimizer._unsettled if param.requires_grad]:
+        high = optimizer._unsettled.pop(param)
+        if not optimizer.state.get(param):
+            continue
+        if high is None:
+            _stored(optimizer, param, MASTER).fill(_Weights(param))
+        else:
+            sharding.local(param).copy_(high)
