@@ -56,6 +56,9 @@ def _load_optim_state_dict(
             if info.broadcast_from_rank0 and not info.fsdp_modules:
                 with failing_together():
                     own = _checked_for_broadcast(model, own, adapter, info)
+                for slot in slots(optimizer):
+                    if not slot.param.requires_grad:  # none was saved, so its own would stand in
+                        portable.restore(adapter, slot, None)
             elif not info.fsdp_modules:
                 # We cut our shards out of whole tensors ourselves, which keeps them off the GPU.
                 options.full_state_dict = False

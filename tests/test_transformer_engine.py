@@ -103,7 +103,7 @@ def _check_moves(folder):
         ("te.fp32", "fsdp1", "packed"),
         ("te.remainders", "fsdp1", "full"),
     ]:
-        moved = Run(Setup(name, layout, BF16), seed=1).train(1)
+        moved = Run(Setup(name, layout, BF16), seed=1).train(3)
         ROUTES[route].load(moved, _saved(run, route, folder / route))
         _assert_equal(state := _whole(moved), weights, [MASTER])
         _assert_equal(state, _whole(run), fields[1:])
