@@ -1,35 +1,32 @@
 """`enable` and `disable`, for optimizers that someone else's code creates."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from accelerate import Accelerator, DistributedType
-
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.errors import LowBitStateError
 from fsdp_lowbit_state.patching import Patch
 
-# These keep optimizer state, and checkpoint it, in their own way.
-_OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+# accelerate's names for those that keep optimizer state, and checkpoint it, in their own way.
+_OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM", "XLA")
+
+_applied: list[Patch] = []
 
 
 def _prepare_optimizer(
     original: Callable[..., Any],
-    self: Accelerator,
+    self: Any,
     optimizer: Any,
     device_placement: Any = None,
     *,
     packed: bool,
 ) -> Any:
-    if self.distributed_type not in _OTHER_ENGINES:
+    if self.distributed_type.name not in _OTHER_ENGINES:
         make_fsdp_checkpointable(optimizer, packed=packed)
     return original(self, optimizer, device_placement)
-
-
-_PATCHES = {
-    packed: Patch(Accelerator, "prepare_optimizer", partial(_prepare_optimizer, packed=packed))
-    for packed in (False, True)
-}
 
 
 def enable(*, packed: bool = False) -> None:
@@ -37,12 +34,33 @@ def enable(*, packed: bool = False) -> None:
 
     That covers transformers' Trainer and all that is built on either. Calling it again only
     changes ``packed``, which is passed on.
+
+    If the program has imported Megatron-Core, this also mends its optimizer's checkpoints.
+
+    Raises:
+        LowBitStateError: accelerate is not installed and Megatron-Core has not been imported.
     """
     disable()
-    _PATCHES[packed].apply()
+    if importlib.util.find_spec("accelerate"):
+        from accelerate import Accelerator
+
+        prepare = partial(_prepare_optimizer, packed=packed)
+        _applied.append(Patch(Accelerator, "prepare_optimizer", prepare))
+    # Being installed is not enough: importing it loads CUDA libraries and changes torch.
+    if "megatron.core" in sys.modules:
+        from fsdp_lowbit_state.integrations.megatron import PATCHES
+
+        _applied.extend(PATCHES)
+    if not _applied:
+        raise LowBitStateError(
+            "enable() found nothing to switch on. Install accelerate, or call it after importing "
+            "megatron.core. Without either, pass the optimizer to make_fsdp_checkpointable."
+        )
+    for patch in _applied:
+        patch.apply()
 
 
 def disable() -> None:
     """Undo `enable`. Optimizers that have been prepared in the meantime stay checkpointable."""
-    for patch in _PATCHES.values():
-        patch.undo()
+    while _applied:
+        _applied.pop().undo()

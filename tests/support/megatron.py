@@ -1,6 +1,8 @@
 """Runs Megatron-Core's own GPTModel, DistributedOptimizer and checkpoints on CPU ranks."""
 
 import functools
+import gc
+import queue
 import sys
 from pathlib import Path
 
@@ -35,6 +37,7 @@ def load():
     sys.modules["transformer_engine"] = None
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.optimizer
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     del sys.modules["transformer_engine"]
     adam = transformer_engine.load()
@@ -45,10 +48,13 @@ def load():
         Adam=adam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True
     )
     megatron.core.utils._te_version = None
+    # For background saves, it would start a server process that outlives a killed rank.
+    filesystem_async._results_queue = queue.Queue()
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda: None
     _CpuForCuda().__enter__()
+    gc.freeze()  # its checkpoints run the collector, which would walk every imported module
 
 
 class Job:
