@@ -4,7 +4,7 @@ DCP fills a template by key alone. Moments that mean different things therefore 
 names, so that one algorithm's checkpoint cannot pass for another's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,3 +52,13 @@ LION = Algorithm("Lion", ("lion_exp_avg",))
 PYTORCH_LARS = Algorithm("PytorchLARS", ("momentum_buffer",), counts_steps=False)
 RMSPROP = Algorithm("RMSprop", (), ("square_avg",))
 SGD = Algorithm("SGD", ("momentum_buffer",))
+
+_KNOWN = (ADAM, ADAGRAD, ADEMAMIX, LAMB, LARS, LION, RMSPROP, SGD)
+MOMENTS = {MASTER}.union(*(known.first_moments + known.second_moments for known in _KNOWN))
+
+
+def with_moments(names: Iterable[str]) -> Algorithm | None:
+    """The algorithm that has any of these moments and no others, if there is one."""
+    found = set(names) - {MASTER}
+    fits = (known for known in _KNOWN if found <= {*known.first_moments, *known.second_moments})
+    return next(fits, None) if found else None

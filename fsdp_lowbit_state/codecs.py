@@ -142,6 +142,11 @@ class Codec:
         return codes, scales
 
 
+def float_codebook(dtype: torch.dtype) -> tuple[float, ...]:
+    """What each byte means in an 8-bit floating-point format."""
+    return tuple(torch.arange(256, device="cpu").to(torch.uint8).view(dtype).tolist())
+
+
 class _Tables:
     """What is worked out once for a codebook on a device."""
 

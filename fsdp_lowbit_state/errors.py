@@ -20,4 +20,8 @@ class InvalidStateError(LowBitStateError, ValueError):
 
 
 class CheckpointError(LowBitStateError):
-    """A packed checkpoint cannot be written, or is missing or damaged."""
+    """A checkpoint cannot be written, or is missing or damaged."""
+
+
+class UnknownFormatError(CheckpointError):
+    """A path does not lead to one checkpoint in a format that we read. It need not be damaged."""

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.codecs import Codec
+from fsdp_lowbit_state.codecs import Codec, float_codebook
 
 # Elements per chunk. The CPU is fastest on chunks that stay in its cache. An accelerator needs
 # more work per kernel launch, and the chunk bounds the memory that we take from it.
@@ -189,8 +189,12 @@ class ScaledMoment(Moment):
 
 @functools.cache
 def _float_codec(dtype: torch.dtype) -> Codec:
-    codes = torch.arange(256, device="cpu").to(torch.uint8)
-    return Codec(tuple(codes.view(dtype).tolist()), _PACKED_BLOCK)
+    return Codec(float_codebook(dtype), _PACKED_BLOCK)
+
+
+def norm_of(values: Tensor) -> float:
+    # In double precision, since the squares of second moments underflow.
+    return float(values.to(torch.promote_types(values.dtype, torch.float64)).norm())
 
 
 def host_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:

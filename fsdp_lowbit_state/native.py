@@ -5,7 +5,8 @@ Every function raises ``ValueError`` on what it does not recognise, and callers 
 """
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.algorithms import Algorithm
-from fsdp_lowbit_state.codecs import Codec
+from fsdp_lowbit_state.codecs import Codec, float_codebook
 from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
 
 _TORCHAO_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
 _TORCHAO_MIN_ABSMAX = 1e-12
 _FP8 = torch.float8_e4m3fn
-_FP8_CODEBOOK = tuple(torch.arange(256, device="cpu").to(torch.uint8).view(_FP8).tolist())
+_FP8_CODEBOOK = float_codebook(_FP8)
 
 BNB_NESTED_KEY = "__bnb_optimizer_quant_state__"
 _BNB_BLOCK_SIZES = (256, 2048)  # since 0.44, and before
@@ -37,13 +38,8 @@ def is_plain(tensor: Tensor) -> bool:
 def tensor_moment(tensor: Any) -> Moment:
     """View an ordinary floating-point tensor, or one of torchao's subclasses."""
     kind = type(tensor)
-    if kind.__name__ in _TORCHAO_CLASSES and kind.__module__.startswith("torchao."):
-        block_size = tensor.numel() // tensor.scale.numel()
-        if tensor.codes.dtype == _FP8:
-            codec = _codec(_FP8_CODEBOOK, block_size, _TORCHAO_MIN_ABSMAX / torch.finfo(_FP8).max)
-        else:
-            codec = _codec(tuple(tensor.qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
-        return QuantizedMoment(tensor.codes, tensor.scale, codec, tensor.shape)
+    if is_torchao_class(f"{kind.__module__}.{kind.__name__}"):
+        return torchao_moment(tensor.shape, tensor.codes, tensor.scale, vars(tensor).get("qmap"))
     if not is_plain(tensor):
         raise ValueError(f"its state holds a {kind.__name__}, which no adapter can read")
     if tensor.is_meta or tensor.layout != torch.strided:
@@ -51,6 +47,24 @@ def tensor_moment(tensor: Any) -> Moment:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
         raise ValueError(f"a moment holds {tensor.dtype} codes, without their scales")
     return PlainMoment(tensor)
+
+
+def is_torchao_class(name: str) -> bool:
+    """Whether a dotted name is that of a quantized moment, in any module that it has lived in."""
+    return name.startswith("torchao.") and name.endswith(_TORCHAO_CLASSES)
+
+
+def torchao_moment(
+    shape: Sequence[int], codes: Tensor, scale: Tensor, qmap: Tensor | None = None
+) -> Moment:
+    block_size = math.prod(shape) // scale.numel()
+    if qmap is not None:
+        codec = _codec(tuple(qmap.tolist()), block_size, _TORCHAO_MIN_ABSMAX)
+    elif codes.dtype == _FP8:
+        codec = _codec(_FP8_CODEBOOK, block_size, _TORCHAO_MIN_ABSMAX / torch.finfo(_FP8).max)
+    else:
+        raise ValueError(f"a moment holds {codes.dtype} codes, without their codebook")
+    return QuantizedMoment(codes, scale, codec, shape)
 
 
 def is_bnb_state(state: Mapping[str, Any]) -> bool:

@@ -6,6 +6,7 @@ the keys that torch and torchao have in common, which lets their own checkpoints
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.native import BNB_NESTED_KEY
 
 TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
@@ -94,6 +96,16 @@ def update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, Any]
             if key in _RATES and isinstance(group.get(key), Tensor):
                 value = tensors.setdefault((group[key], float(value)), value)
             group[key] = value
+
+
+def unflatten(flat: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Nest the keys ``state.<parameter>.<moment>`` and ``param_groups.<parameter>.<setting>``."""
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in flat.items():
+        section, _, path = key.partition(".")
+        name, _, field = path.rpartition(".")
+        sections[section].setdefault(name.removesuffix(f".{BNB_NESTED_KEY}"), {})[field] = value
+    return sections["state"], sections["param_groups"]
 
 
 def _check_same_algorithm(

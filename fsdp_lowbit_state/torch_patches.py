@@ -6,7 +6,6 @@ Each amendment applies to `Checkpointable` optimizers alone. Any other gets torc
 import contextlib
 import dataclasses
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.distributed.checkpoint import state_dict as dcp_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
 
-from fsdp_lowbit_state import native, param_groups, portable, saved_state
+from fsdp_lowbit_state import param_groups, portable, saved_state
 from fsdp_lowbit_state.adapters.base import Adapter, slots
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of
@@ -103,14 +102,8 @@ def _checked_for_broadcast(model: nn.Module, state_dict: Any, adapter: Adapter, 
 
 
 def _unflatten(flat: Mapping[str, Any], adapter: Adapter, names_of: Any) -> dict[str, Any]:
-    """Nest the keys ``state.<parameter>.<moment>`` and ``param_groups.<parameter>.<setting>``."""
-    sections: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
-    for key, value in flat.items():
-        section, _, path = key.partition(".")
-        name, _, field = path.rpartition(".")
-        sections[section][name.removesuffix(f".{native.BNB_NESTED_KEY}")][field] = value
-
-    saved, groups = sections["param_groups"], []
+    state, saved = param_groups.unflatten(flat)
+    groups = []
     for group in adapter.optimizer.param_groups:
         names = [name for param in group["params"] for name in names_of[param] if name in saved]
         if group["params"]:
@@ -118,7 +111,7 @@ def _unflatten(flat: Mapping[str, Any], adapter: Adapter, names_of: Any) -> dict
         else:  # flattening keeps nothing of an empty group
             settings = param_groups.to_portable(group, adapter.algorithm, adapter.flags)
         groups.append({**settings, "params": names})
-    return {"state": dict(sections["state"]), "param_groups": groups}
+    return {"state": state, "param_groups": groups}
 
 
 def _optim_state_dict_to_load_impl(

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fsdp_lowbit_state import tools
 from support.frameworks import DRIVERS, Job, check_resume, train, without_us
 from support.ranks import run_ranks
 
@@ -107,14 +108,23 @@ def moments_at_the_stop(jobs, folder, **how):
     return [train(job, folder / str(i), watch=True, **how).moments for i, job in enumerate(jobs)]
 
 
+def check_conversion(folder, expected):
+    """Trainer and Lightning have saved at the stop and at the end."""
+    (source,) = [*folder.glob("checkpoint-3"), *folder.glob("step=3.ckpt")] or [folder]
+    tools.convert(source, converted := folder.with_suffix(".pt"), to="torch")
+    found = torch.load(converted, weights_only=True)["state"]
+    torch.testing.assert_close({k: v for k, v in found.items() if v}, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("layout", "files"), SHARDED)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_another_number_of_ranks(framework, layout, files, tmp_path):
     jobs = [Job(framework, layout, files, name) for name in LIBRARIES]
     before = run_ranks(2, moments_at_the_stop, jobs, tmp_path, save=True)[0]
     after = run_ranks(3, moments_at_the_stop, jobs, tmp_path, resume=True)[0]
-    for saved, restored in zip(before, after, strict=True):
+    for index, (saved, restored) in enumerate(zip(before, after, strict=True)):
         assert saved.keys() == restored.keys()
+        check_conversion(tmp_path / str(index), saved)
         for name, state in saved.items():
             assert restored[name]["step"] == state["step"] == 3
             for moment in ("exp_avg", "exp_avg_sq"):

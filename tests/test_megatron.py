@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fsdp_lowbit_state
-from fsdp_lowbit_state import InvalidStateError, LowBitStateError
+from fsdp_lowbit_state import InvalidStateError, LowBitStateError, tools
 from support.megatron import Job
 from support.ranks import run_ranks
 
@@ -97,11 +97,13 @@ def check_padded_buckets(folder):
     job = saved(folder / "stock", *case)
     with pytest.raises(AssertionError, match="not equal"):
         assert_identical(resumed(folder / "stock", *case), job)
+    assert "do not match the model's" in tools.verify(folder / "stock").problems[0].what
 
     fsdp_lowbit_state.enable()
     job.save(folder / "mended", case[0])
     fsdp_lowbit_state.disable()  # the files are Megatron's own
     assert_identical(resumed(folder / "mended", *case), job)
+    assert tools.verify(folder / "mended").problems == []
 
 
 def check_all(folder):

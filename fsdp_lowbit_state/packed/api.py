@@ -181,14 +181,7 @@ def latest(run_dir: PathLike) -> Path | None:
     background.wait()
     root = Path(run_dir)
     folders = [root, *sorted(root.iterdir())] if root.is_dir() else []
-    return max(filter(manifest.is_ours, folders), key=_commit_time, default=None)
-
-
-def _commit_time(folder: Path) -> int:
-    try:
-        return manifest.read(folder).committed_ns
-    except CheckpointError:
-        return (folder / manifest.NAME).stat().st_mtime_ns
+    return max(filter(manifest.is_ours, folders), key=manifest.commit_time, default=None)
 
 
 def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> Team:

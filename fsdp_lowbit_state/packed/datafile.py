@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    # Not `view(-1)`, which leaves a single element whatever stride it has.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def header(arrays: Mapping[str, Tensor], metadata: Any) -> tuple[bytes, list[str]]:
@@ -99,16 +100,27 @@ def header(arrays: Mapping[str, Tensor], metadata: Any) -> tuple[bytes, list[str
     return len(text).to_bytes(8, "little") + text, order
 
 
-def write(path: Path, arrays: Mapping[str, Tensor], metadata: Any) -> FileInfo:
-    """Write a new file, and return once it is on the disk."""
+def write(
+    path: Path,
+    arrays: Mapping[str, Tensor],
+    metadata: Any,
+    contents: Callable[[str], Iterable[Tensor]] | None = None,
+) -> FileInfo:
+    """Write a new file, and return once it is on the disk.
+
+    Args:
+        contents: Yields an array's elements, in runs of whole chunks, if ``arrays`` are only meta
+            tensors that describe them.
+    """
     start, order = header(arrays, metadata)
     checksums: list[int] = []
     with open(path, "xb") as file:
         file.write(start)
         for key in order:
-            for part in as_bytes(arrays[key]).split(SLICE_BYTES):
+            runs = contents(key) if contents else [arrays[key]]
+            for part in (part for run in runs for part in as_bytes(run).split(SLICE_BYTES)):
                 staged = part if _is_direct(part) else _staging(part).copy_(part)
-                data = _memory(staged)
+                data = memory(staged)
                 checksums += _checksums(data)
                 file.write(data)
         table = numpy.array(checksums, "<u8").tobytes()
@@ -171,7 +183,7 @@ class DataFile:
         return chunk
 
     def _read_verified(self, key: str, start: int, out: Tensor) -> None:
-        array, data = self.arrays[key], _memory(out)
+        array, data = self.arrays[key], memory(out)
         with reading(self.path), open(self.path, "rb") as file:
             file.seek(array.offset + start)
             is_whole = file.readinto(data) == len(data)
@@ -212,7 +224,8 @@ def _is_direct(tensor: Tensor) -> bool:
     return tensor.is_cpu and (not torch.cuda.is_initialized() or tensor.is_pinned())
 
 
-def _memory(data: Tensor) -> memoryview:
+def memory(data: Tensor) -> memoryview:
+    """View flat bytes on the host, for as long as ``data`` lives."""
     # `Tensor.numpy` would forbid the live tensor ever to be resized.
     if not len(data):
         return memoryview(bytearray())

@@ -4,7 +4,6 @@ Planning reads the manifest and the headers, and checks everything that can be c
 the data. DCP lets no rank go on to change anything until every rank's plan has succeeded.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +77,7 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
         self._weights = [(shard, match.shard(MODEL, shard)) for shard in state.weights]
         for shard in {*state.inventory.shards.values()} - {*state.weights}:
             match.pass_over(shard)
+        match.number(accesses, trained)
         self._states = [(item, *match.state(item)) for item in trained]
         self._settings = {
             access: list(match.settings(access, index, trained))
@@ -150,7 +150,7 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
         errors: dict[tuple[str, str], float] = {}
         # The copies go first, since a master that is converted may be a view of the weights.
         copies = [transfer.raw_copies(fill.wanted, fill.field, fill.target) for fill in fills]
-        threads.run_all([task for tasks in copies for task in tasks or ()], os.cpu_count() or 1)
+        threads.run_all([task for tasks in copies for task in tasks or ()], threads.CORES)
         for fill, tasks in zip(fills, copies, strict=True):
             section, wanted, name, target, dtype, keep_positive = fill
             error = 0.0

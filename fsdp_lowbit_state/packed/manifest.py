@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ VERSION = 1
 MAX_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
 MODEL = "model"  # the section of the weights. Those of optimizers are "optimizer", "optimizer.1"...
+NO_SHAPE = (0,)  # of a parameter without state, if it was converted from a file that did not say
 
 # Only these names are ever opened or deleted, so no manifest can lead out of its folder.
 OWN_FILE = re.compile(r"packed-[0-9a-f]{16}(-\d+-\d+\.safetensors|\.manifest\.tmp)", re.ASCII)
@@ -81,6 +83,24 @@ def to_runs(ranks: tuple[int, ...]) -> Runs:
     return tuple(runs)
 
 
+def optimizer_section(earlier_uses: int) -> str:
+    """State goes by its parameter's name. Only a parameter's second optimizer needs a section."""
+    return f"optimizer.{earlier_uses}" if earlier_uses else "optimizer"
+
+
+def numbered(optimizer: int, parameter: int) -> str:
+    """The name of a parameter that was converted from a checkpoint without names."""
+    return f"#{optimizer}.{parameter}"
+
+
+def new_generation() -> str:
+    return secrets.token_hex(8)
+
+
+def file_name(generation: str, rank: int, part: int) -> str:
+    return f"packed-{generation}-{rank}-{part}.safetensors"
+
+
 def commit(manifest: Manifest, folder: Path, generation: str) -> None:
     """Atomically make ``manifest`` that of ``folder``, once its files are sure to outlast it."""
     temporary = folder / f"packed-{generation}.manifest.tmp"
@@ -88,11 +108,11 @@ def commit(manifest: Manifest, folder: Path, generation: str) -> None:
         file.write(dumps(manifest))
         file.flush()
         os.fsync(file.fileno())
-    _sync(folder)
+    sync(folder)
     os.replace(temporary, folder / NAME)
-    _sync(folder)
+    sync(folder)
     with contextlib.suppress(PermissionError):
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
 def remove_unlisted(folder: Path, manifest: Manifest) -> None:
@@ -110,6 +130,14 @@ def is_ours(folder: Path) -> bool:
     with open(folder / NAME, "rb") as file:
         is_marked = file.read(len(_START)) == _START
     return is_marked or any(OWN_FILE.fullmatch(name) for name in os.listdir(folder))
+
+
+def commit_time(folder: Path) -> int:
+    """When ``folder`` was saved, in nanoseconds, even if its manifest is damaged."""
+    try:
+        return read(folder).committed_ns
+    except CheckpointError:
+        return (folder / NAME).stat().st_mtime_ns
 
 
 def read(folder: Path) -> Manifest:
@@ -236,8 +264,9 @@ def _text(value: Any) -> str:
     return value
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_lowbit_state import names, param_groups, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.packed import layout, stored, values
+from fsdp_lowbit_state.packed import layout, manifest, stored, values
 from fsdp_lowbit_state.packed.manifest import MODEL, Group
 from fsdp_lowbit_state.packed.optimizers import Access, Trained
 from fsdp_lowbit_state.packed.records import StoredRecord
@@ -55,17 +55,33 @@ class Matcher:
         saved_names = (self._saved_name(MODEL, part.name) for part in shard.segments)
         self.claimed.update((MODEL, name) for name in saved_names if name)
 
+    def number(self, accesses: Sequence[Access], trained: Sequence[Trained]) -> None:
+        """Match by order the parameters that were converted from a checkpoint without names."""
+        for item in trained:
+            saved = manifest.numbered(accesses.index(item.access), item.slot.index)
+            if saved not in self._manifest.sections.get(item.section, {}):
+                continue
+            if hasattr(item.slot.param, "_fqns"):
+                raise InvalidStateError(
+                    "It numbers its parameters instead of naming them, so under FSDP1 it needs "
+                    "use_orig_params=True."
+                )
+            self._spelling[item.section, names.canonical(item.shard.segments[0].name)] = saved
+
     def state(self, item: Trained) -> tuple[list[Wanted], StoredRecord | None]:
         """Also return the record that gives the step, or None if there is no state yet."""
         first, groups = item.shard.segments[0], self._groups(item)
         if not groups and not item.slot.param.requires_grad:
+            return [], None
+        name = self._saved_name(item.section, first.name) or first.name
+        entry = self._manifest.sections.get(item.section, {}).get(name)
+        if entry and entry.shape == manifest.NO_SHAPE != first.shape and len(groups) == 1:
             return [], None
         wanted = self.shard(item.section, item.shard)
         pieces = [piece for part in wanted for piece in part.pieces]
         # An empty shard of a DTensor counts steps like the others, and so does mere padding.
         counts_steps = isinstance(first.layout, layout.Grid) or item.shard.tensor.numel()
         if not wanted and (counts_steps or item.access.counts_by_group):
-            name = self._saved_name(item.section, first.name) or first.name
             pieces = self._checkpoint.first_piece(item.section, name)
         with saved_state.naming(first.name, torch.Size(first.shape)):
             if others := {group.algorithm for group in groups} - {item.access.algorithm.name}:

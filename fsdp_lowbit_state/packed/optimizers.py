@@ -18,7 +18,7 @@ from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.moments import Moment, PlainMoment
 from fsdp_lowbit_state.packed.inventory import Inventory
-from fsdp_lowbit_state.packed.manifest import Group
+from fsdp_lowbit_state.packed.manifest import Group, optimizer_section
 from fsdp_lowbit_state.packed.shards import Shard
 
 
@@ -147,7 +147,6 @@ def access_to(optimizer: Any) -> Access:
 
 
 def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Trained]:
-    """State goes by its parameter's name. Only a parameter's second optimizer needs a section."""
     uses: Counter[Tensor] = Counter()
     for access in accesses:
         for param, slot in {slot.param: slot for slot in slots(access.optimizer)}.items():
@@ -158,6 +157,6 @@ def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Traine
                     f"The optimizer's parameter {slot.name!r} (shape {list(param.shape)}) is not "
                     "in the model, so it has no name. Pass the whole model, as it is trained."
                 )
-            section = f"optimizer.{uses[param]}" if uses[param] else "optimizer"
+            section = optimizer_section(uses[param])
             uses[param] += 1
             yield Trained(section, access, slot, inventory.shards[param])

@@ -30,6 +30,10 @@ class Record:
     codecs: dict[str, Codec | None]  # for each field, such as a moment
     arrays: dict[str, Tensor]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
     @classmethod
     def of(
         cls,

@@ -5,11 +5,10 @@ import fcntl
 import functools
 import math
 import os
-import secrets
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,6 @@ from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest
 from fsdp_lowbit_state.packed.records import Record
 from fsdp_lowbit_state.packed.shards import Shard
 
-_MIN_FILE_BYTES = 1 << 26  # a file system takes several files at once faster than one
 _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")
 
 
@@ -176,7 +174,7 @@ class PackedWriter(dcp.StorageWriter):
             )
         self._lock.enter_context(_locked(self._folder))
         self._remove_leftovers()
-        self._uncommitted = secrets.token_hex(8)
+        self._uncommitted = manifest.new_generation()
         return [dcp.SavePlan([], self._uncommitted, plan.planner_data) for plan in plans]
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
@@ -188,10 +186,11 @@ class PackedWriter(dcp.StorageWriter):
                 )
 
         tasks = []
-        for index, part in enumerate(_parts([record for _, record in planner.records])):
+        sizes = {record: record.nbytes for _, record in planner.records}
+        for index, part in enumerate(threads.deal(sizes)):
             arrays = {key: array for record in part for key, array in record.arrays.items()}
             arrays |= {} if index else planner.objects
-            path = self._folder / f"packed-{plan.storage_data}-{planner.rank}-{index}.safetensors"
+            path = self._folder / manifest.file_name(plan.storage_data, planner.rank, index)
             if part or arrays:
                 tasks.append(
                     functools.partial(datafile.write, path, arrays, records.metadata(part))
@@ -260,18 +259,3 @@ def _locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # a child that was forked meanwhile would keep it locked
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
-
-
-def _parts(all_records: Sequence[Record]) -> list[list[Record]]:
-    """Deal records out to files of about equal size."""
-    sizes = {
-        record: sum(array.nbytes for array in record.arrays.values()) for record in all_records
-    }
-    count = min(max(sum(sizes.values()) // _MIN_FILE_BYTES, 1), threads.MAX_THREADS)
-    parts: list[list[Record]] = [[] for _ in range(count)]
-    loads = [0] * count
-    for record in sorted(all_records, key=lambda record: -sizes[record]):
-        lightest = loads.index(min(loads))
-        parts[lightest].append(record)
-        loads[lightest] += sizes[record]
-    return parts

@@ -1,7 +1,7 @@
 """A checkpoint on the disk, from which any box of any tensor can be read."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout, manifest, records, values
 from fsdp_lowbit_state.packed.datafile import DataFile, reading
 from fsdp_lowbit_state.packed.layout import Box
-from fsdp_lowbit_state.packed.records import StoredMoment, StoredRecord
+from fsdp_lowbit_state.packed.records import StoredRecord
 
 _MAX_SPAN = 1 << 23  # elements that are read at once to pick some columns out of them
 
@@ -53,11 +54,11 @@ class Checkpoint:
         return self.pieces(section, name, layout.whole([min(size, 1) for size in shape]))
 
     def has_object(self, key: str, rank: int) -> bool:
-        return any(key in file.arrays for file in self._open(rank, key))
+        return any(key in file.arrays for file in self.files(rank, key))
 
     def object(self, key: str, rank: int | None = None) -> Any:
         """Read an object, by default from the first rank that had one under ``key``."""
-        for file in self._open(self.manifest.objects[key] if rank is None else rank, key):
+        for file in self.files(self.manifest.objects[key] if rank is None else rank, key):
             if key in file.arrays:
                 with reading(file.path):
                     return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
@@ -65,7 +66,7 @@ class Checkpoint:
 
     def _record(self, rank: int, section: str, name: str, numel: int) -> StoredRecord:
         if rank not in self._records:
-            stored = map(records.stored_records, self._open(rank, name))
+            stored = map(records.stored_records, self.files(rank, name))
             self._records[rank] = {key: value for part in stored for key, value in part.items()}
         record = self._records[rank].get((section, name))
         if (
@@ -80,7 +81,8 @@ class Checkpoint:
             )
         return record
 
-    def _open(self, rank: int, wanted: str) -> list[DataFile]:
+    def files(self, rank: int, wanted: str) -> list[DataFile]:
+        """Open a rank's files. An error says which tensor or object was ``wanted``."""
         if rank not in self._files:
             try:
                 self._files[rank] = [DataFile(self.folder, i) for i in self.manifest.files[rank]]
@@ -98,19 +100,23 @@ def newest(pieces: Sequence[Piece]) -> StoredRecord | None:
 def read_box(pieces: Sequence[Piece], field: str, box: Box, out: Tensor) -> None:
     """Fill ``out``, which holds ``box``, from pieces. Those without state leave it as it is."""
     for piece in pieces:
-        common = layout.intersection(piece.box, box)
-        if layout.numel(common) and field in piece.record.fields:
-            for part, found in _read(piece.record.fields[field], piece, common):
-                out[layout.within(part, box)] = found
+        if field in piece.record.fields:
+            copy_overlap(piece.record.fields[field], piece.start, piece.box, out, box)
 
 
-def _read(moment: StoredMoment, piece: Piece, box: Box) -> Iterator[tuple[Box, Tensor]]:
-    first, last = layout.span(box, piece.box)
+def copy_overlap(moment: Moment, start: int, held: Box, out: Tensor, wanted: Box) -> None:
+    """Copy what two boxes have in common. ``moment`` has the ``held`` one from ``start`` on."""
+    box = layout.intersection(held, wanted)
+    if not layout.numel(box):
+        return
+    first, last = layout.span(box, held)
+    out = out[layout.within(box, wanted)]
     if last - first < _MAX_SPAN:
-        span = moment.read(piece.start + first, piece.start + last + 1)
-        yield box, torch.as_strided(span, layout.sizes(box), layout.strides(piece.box))
+        span = moment.read(start + first, start + last + 1).contiguous()
+        out.copy_(torch.as_strided(span, layout.sizes(box), layout.strides(held)))
         return
     dim = next(dim for dim, side in enumerate(box) if len(side) > 1)
     half = len(box[dim]) // 2
     for side in (box[dim][:half], box[dim][half:]):
-        yield from _read(moment, piece, (*box[:dim], side, *box[dim + 1 :]))
+        part = (*box[:dim], side, *box[dim + 1 :])
+        copy_overlap(moment, start, held, out[layout.within(part, box)], part)

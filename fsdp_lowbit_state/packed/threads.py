@@ -1,7 +1,10 @@
 """Threads for reading and writing, which release the GIL while they copy and hash."""
 
+import collections
+import concurrent.futures
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +13,8 @@ from torch.futures import Future
 T = TypeVar("T")
 
 MAX_THREADS = 8
+CORES = min(os.cpu_count() or 1, MAX_THREADS)
+_MIN_FILE_BYTES = 1 << 26
 
 
 def start(work: Callable[[], None]) -> threading.Thread:
@@ -54,6 +59,30 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int = MAX_THREADS) -> lis
     if errors:
         raise errors[0]
     return results
+
+
+def ahead(work: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
+    """Like ``map``, with the next few results made while the caller is busy with this one."""
+    with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+        pending: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > CORES:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def deal(sizes: Mapping[T, int]) -> list[list[T]]:
+    """Share things out among files of about equal size. Several are written faster than one."""
+    count = min(max(sum(sizes.values()) // _MIN_FILE_BYTES, 1), MAX_THREADS)
+    parts: list[list[T]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for thing in sorted(sizes, key=lambda thing: -sizes[thing]):
+        lightest = loads.index(min(loads))
+        parts[lightest].append(thing)
+        loads[lightest] += sizes[thing]
+    return parts
 
 
 def completed(result: T) -> Future[T]:

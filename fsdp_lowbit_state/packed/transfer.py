@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.moments import CPU_CHUNK, Moment, PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.moments import CPU_CHUNK, Moment, PlainMoment, QuantizedMoment, norm_of
 from fsdp_lowbit_state.packed import layout, records, stored
 from fsdp_lowbit_state.packed.datafile import SLICE_BYTES, as_bytes
 from fsdp_lowbit_state.packed.layout import Box
@@ -65,23 +65,18 @@ def convert(
         # A moment that could not be cut stays on the host, and visits the device in chunks.
         source = PlainMoment(values if part is target else values.to(part.device))
         for _, chunk in source.chunks(source.device):
-            size = float(_norm(chunk))
+            size = norm_of(chunk)
             if not size < math.inf:
                 if field != records.VALUES:  # a weight may well be a mask of infinities
                     name = wanted[0].name
                     raise InvalidStateError(f"{field!r} of {name!r} holds NaN or infinity.")
-                size = float(_norm(chunk.nan_to_num(0, 0, 0)))
+                size = norm_of(chunk.nan_to_num(0, 0, 0))
             norm += size**2
         part.fill(source, keep_positive=keep_positive)
         for at, chunk in source.chunks(part.device):
             change = part.read(at, at + len(chunk)).to(part.device, dtype) - chunk.to(part.device)
-            error += float(_norm(change.nan_to_num_(0, math.inf, math.inf))) ** 2
+            error += norm_of(change.nan_to_num_(0, math.inf, math.inf)) ** 2
     return math.sqrt(error / norm) if error else 0.0
-
-
-def _norm(values: Tensor) -> Tensor:
-    # In double precision, since the squares of second moments underflow.
-    return values.to(torch.promote_types(values.dtype, torch.float64)).norm()
 
 
 def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:

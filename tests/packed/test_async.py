@@ -96,9 +96,9 @@ PROGRAM = """
 import sys, time, torch, torch.distributed as dist
 from torch.distributed import destroy_process_group
 from fsdp_lowbit_state import async_save
-from fsdp_lowbit_state.packed import datafile, saving
+from fsdp_lowbit_state.packed import datafile, threads
 
-write, saving._MIN_FILE_BYTES = datafile.write, 1
+write, threads._MIN_FILE_BYTES = datafile.write, 1
 datafile.write = lambda *args: time.sleep(0.5) or write(*args)
 rank, ranks = map(int, sys.argv[2:])
 dist.init_process_group("gloo", f"file://{sys.argv[1]}-store", rank=rank, world_size=ranks)

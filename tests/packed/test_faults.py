@@ -32,7 +32,7 @@ from fsdp_lowbit_state import (
     make_fsdp_checkpointable,
     save,
 )
-from fsdp_lowbit_state.packed import datafile, manifest, saving
+from fsdp_lowbit_state.packed import datafile, manifest, threads
 from support.optimizers import OPTIMIZERS, decoded_by_library
 from support.ranks import RankDied, run_ranks
 from support.training import mesh_1d
@@ -60,7 +60,7 @@ def stepped(version, sharded=False):
 
 
 def save_version(folder, version, how=save):
-    saving._MIN_FILE_BYTES = 1 << 16  # several files for each rank
+    threads._MIN_FILE_BYTES = 1 << 16  # several files for each rank
     extras = {"extra": {"version": version}, "per_rank": {"rank": dist.get_rank()}}
     return how(folder, *stepped(version, sharded=True), **extras)
 
@@ -89,7 +89,7 @@ def save_and_die(folder, version, victim, at_event, how):
         is_commit = frame.f_code.co_name in (
             "commit",
             "remove_unlisted",
-            "_sync",
+            "sync",
             "finish",
             "write",
         )
@@ -209,7 +209,7 @@ def test_files_that_are_not_ours_stay(tmp_path):
 
 
 def save_without_per_rank(folder):
-    saving._MIN_FILE_BYTES = 1 << 17
+    threads._MIN_FILE_BYTES = 1 << 17
     save(folder, *stepped(0, sharded=True), extra={"version": 0})
 
 

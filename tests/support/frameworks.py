@@ -23,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecision, MixedPrecisionPol
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fsdp_lowbit_state
-from fsdp_lowbit_state import make_fsdp_checkpointable
+from fsdp_lowbit_state import make_fsdp_checkpointable, tools
 from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
 from support.cpu_fsdp import allow_fsdp_on_the_cpu
@@ -95,6 +95,9 @@ def check_resume(job, folder, saved_by=None):
 
     saving = train(saved_by or job, folder, save=True)
     assert torch.equal(local_weights(saving.model), expected), "saving changed the run"
+    if dist.get_rank() == 0 and "no-dcp" not in job.options:
+        assert tools.verify(folder).problems == []
+        assert {one.step for one in tools.inspect(folder).optimizers} <= {STOP, STEPS, None}
     resumed = train(job, folder, resume=True)
     assert torch.equal(local_weights(resumed.model), expected), "the resume is not exact"
 

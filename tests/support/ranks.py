@@ -19,6 +19,7 @@ _context.set_forkserver_preload(
         "datasets",
         "fsdp_lowbit_state.checkpointable",
         "fsdp_lowbit_state.packed.api",
+        "fsdp_lowbit_state.tools",
         "lightning",
         "peft",
         "pytest",

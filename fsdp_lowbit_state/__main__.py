@@ -1,0 +1,3 @@
+from fsdp_lowbit_state.cli import run
+
+run()

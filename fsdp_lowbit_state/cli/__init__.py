@@ -1,0 +1,69 @@
+"""The command ``fsdp-lowbit-state``. It parses arguments and prints; `tools` does the work."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import fsdp_lowbit_state
+from fsdp_lowbit_state.cli import printing
+
+_PATH = "a file, a checkpoint folder, or a run's output folder"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fsdp-lowbit-state",
+        description="Looks into, checks and converts the optimizer state in checkpoints.",
+        epilog="Exit status: 0 if all is well, 1 for a bad checkpoint or ones that do not match, "
+        "and 2 if the command could not be carried out.",
+    )
+    parser.add_argument("--version", action="version", version=fsdp_lowbit_state.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, purpose: str, *paths: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        for path in paths:
+            command.add_argument(path, metavar=path.upper(), help=_PATH)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        return command
+
+    add("inspect", "show what a checkpoint holds, from its metadata", "path")
+    add("verify", "read all of a checkpoint, and say what is wrong with it", "path")
+    diff = add("diff", "show the error of each moment between two checkpoints", "a", "b")
+    convert = add("convert", "write a checkpoint in another format", "source")
+    convert.add_argument("destination", metavar="DESTINATION", help="the file or folder to write")
+    convert.add_argument("--to", required=True, choices=("torch", "dcp", "packed"))
+    convert.add_argument("--overwrite", action="store_true", help="replace DESTINATION")
+    for command in (diff, convert):
+        command.add_argument("--optimizer", metavar="KEY", help="which one, if there are several")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options: dict[str, Any] = vars(_parser().parse_args(argv))
+    command, as_json = options.pop("command"), options.pop("json")
+    if command != "inspect":
+        options["progress"] = True
+
+    from fsdp_lowbit_state import tools  # with torch, which --help can do without
+
+    try:
+        result = getattr(tools, command)(**options)
+    except fsdp_lowbit_state.LowBitStateError as error:
+        print(f"fsdp-lowbit-state: {printing.escaped(str(error))}", file=sys.stderr)
+        return 2
+    print(printing.as_json(result) if as_json else printing.as_text(command, result))
+    is_bad = (command == "verify" and not result.ok) or (command == "diff" and result.unmatched)
+    return 1 if is_bad else 0
+
+
+def run() -> None:
+    """The entry point, which ends quietly and tidies up when it is stopped."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(main())

@@ -1,0 +1,193 @@
+"""Reads what ``torch.save`` has written, running no code and leaving the tensors in the file."""
+
+import functools
+import io
+import math
+import os
+import struct
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy
+import torch
+
+from fsdp_lowbit_state import native
+from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.formats import unpickling
+from fsdp_lowbit_state.formats.storage import Storage
+from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
+from fsdp_lowbit_state.formats.unpickling import Opaque
+from fsdp_lowbit_state.moments import Moment, PlainMoment
+from fsdp_lowbit_state.packed import layout
+from fsdp_lowbit_state.packed.datafile import reading
+
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_STORAGE_DTYPES = {
+    f"torch.{name}": dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()
+}
+LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry, ending in the lengths of what follows it
+_LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_MAX_EXPANSION = 100  # values for each byte of a pickle, which can refer to one list many times
+
+
+class LoneShard(Opaque):
+    """Stands for a sharded tensor, of which a file has only the part that one rank held."""
+
+    name = "sharded tensor"
+
+
+def load(path: Path, offset: int = 0, size: int | None = None) -> Any:
+    """Return the contents of a file or of a part of one, with `SavedTensor` and `Opaque` leaves."""
+    with reading(path), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size if size is None else size
+        _check_start(path, os.pread(file.fileno(), len(_LEGACY_START), offset))
+        try:
+            entries = zipfile.ZipFile(_Window(file, offset + size)).infolist()
+        except zipfile.BadZipFile:
+            raise CheckpointError(
+                f"{str(path)!r} is cut short or damaged: the index at its end is missing."
+            ) from None
+        storages = {e.filename.partition("/")[2]: _storage(path, file, e) for e in entries}
+        if "data.pkl" not in storages:
+            raise UnknownFormatError(f"{str(path)!r} is a zip file, but not one of torch.save.")
+        if "byteorder" in storages and storages["byteorder"].size != len("little"):
+            raise UnknownFormatError(f"{str(path)!r} is big-endian. Save it again on this machine.")
+        pickled = bytes(storages["data.pkl"].buffer(verified=True))
+        return _Builder(storages, _MAX_EXPANSION * len(pickled)).build(unpickling.loads(pickled))
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if start == _LEGACY_START:
+        raise UnknownFormatError(
+            f"{str(path)!r} has the format from before torch 1.6. Pass it through "
+            "torch.load(weights_only=True) and torch.save."
+        )
+    if not start.startswith(b"PK\3\4"):
+        raise CheckpointError(f"{str(path)!r} was not written by torch.save, or is damaged.")
+
+
+class _Window:
+    """Makes a file seem to end early. zipfile itself copes with what comes before an archive."""
+
+    def __init__(self, file: BinaryIO, end: int) -> None:
+        self._file, self._end, self.tell = file, end, file.tell
+
+    def seek(self, at: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(*((self._end + at,) if whence == io.SEEK_END else (at, whence)))
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._end - self._file.tell(), 0)
+        return self._file.read(left if size < 0 else min(size, left))
+
+
+def _storage(path: Path, file: BinaryIO, entry: zipfile.ZipInfo) -> Storage:
+    if entry.compress_type != zipfile.ZIP_STORED:
+        raise UnknownFormatError(
+            f"{str(path)!r} is a compressed zip file, unlike those of torch.save. Unpack it."
+        )
+    lengths = LOCAL_HEADER.unpack(os.pread(file.fileno(), LOCAL_HEADER.size, entry.header_offset))
+    start = entry.header_offset + LOCAL_HEADER.size + sum(lengths)
+    return Storage(path, start, entry.file_size, entry.CRC)
+
+
+class _Geometry(NamedTuple):
+    shape: layout.Shape
+    strides: layout.Shape
+    offset: int
+
+
+def strided_tensor(
+    storage: Storage, dtype: torch.dtype, geometry: Any, device: str = "cpu"
+) -> SavedTensor:
+    """A view of ``storage`` with the shape, strides and offset in ``geometry``."""
+    shape, strides, offset = geometry = _Geometry(*geometry)
+    if not all(type(n) is int and n >= 0 for n in (*shape, *strides, offset)):
+        raise ValueError(f"a tensor has the shape {shape} and the strides {strides}")
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if math.prod(shape) and (last + 1) * dtype.itemsize > storage.size:
+        raise ValueError(f"a tensor of shape {shape} is larger than its storage")
+
+    def open_piece(verified: bool) -> Moment:
+        return PlainMoment(storage.tensor(dtype, verified).as_strided(*geometry))
+
+    fingerprint = (storage.crc or id(storage), storage.size, geometry)
+    return SavedTensor(shape, dtype, [Piece(layout.whole(shape), open_piece)], device, fingerprint)
+
+
+class _Builder:
+    """Makes our own values of the objects that we know, and leaves the others opaque."""
+
+    def __init__(self, storages: dict[str, Storage], budget: int) -> None:
+        self._storages, self._budget = storages, budget
+
+    def build(self, value: Any) -> Any:
+        self._budget -= 1
+        if self._budget < 0:
+            raise ValueError("it holds far more values than it has bytes")
+        if isinstance(value, dict):
+            return {self.build(key): self.build(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return type(value)(map(self.build, value))
+        if isinstance(value, type) and issubclass(value, Opaque):
+            return DTYPES.get(value.name) or object.__new__(value)
+        return self._object(value) if isinstance(value, Opaque) else value
+
+    def _object(self, value: Opaque) -> Any:
+        match value.name.split("."), value.args:
+            case ["torch", "_utils", "_rebuild_tensor_v2" | "_rebuild_tensor_v3"], args:
+                return self._tensor(*args)
+            case ["torch", "_utils", "_rebuild_parameter" | "_rebuild_parameter_with_state"], args:
+                return self.build(args[0])
+            case ["torch", "_tensor", "_rebuild_from_type_v2"], (rebuild, kind, args, state):
+                return self._subclass(rebuild(*args), kind, state)
+            case ["collections", "OrderedDict" | "defaultdict"], _:
+                return self.build(value.items)
+            case ["collections", "Counter"], (counts,):
+                return Counter(self.build(counts))
+            case ["torch", "Size"], (sizes,):
+                return self.build(sizes)
+            case ["__builtin__", "set"], (items,):
+                return set(self.build(items))
+            case ["_codecs", "encode"], (str(text), "latin1"):
+                return text.encode("latin1")
+            case ["numpy", _, "multiarray", "scalar"], (Opaque(args=[str(code), *_]), data):
+                if code[0] in "biuf":
+                    return numpy.frombuffer(self.build(data), code).item()
+        return value
+
+    def _tensor(self, saved: Opaque, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+        _, kind, key, device, _ = saved.args
+        dtype = _STORAGE_DTYPES.get(kind.name) or DTYPES[rest[2].name]
+        geometry = (self.build(shape), self.build(strides), offset)
+        return strided_tensor(self._storages[f"data/{key}"], dtype, geometry, device)
+
+    def _subclass(self, base: Opaque, kind: type[Opaque], state: Any) -> Any:
+        if kind.name.endswith(".ShardedTensor"):
+            shards = state[0]
+            shape = self.build(state[1].state["size"])
+            return self._if_whole(shards[0].state["tensor"] if len(shards) == 1 else None, shape)
+        if not base.name.endswith("._rebuild_wrapper_subclass"):
+            return self.build(base)  # with attributes such as bitsandbytes' `is_paged`
+
+        shape = self.build(base.args[2])
+        halves = state if isinstance(state, tuple) else (state,)  # `__dict__` and `__slots__`
+        attributes = {key: value for half in halves for key, value in (half or {}).items()}
+        if kind.name.endswith(".DTensor"):
+            return self._if_whole(attributes["_local_tensor"], shape)
+        if not native.is_torchao_class(kind.name):
+            return object.__new__(kind)
+        parts = [
+            self.build(attributes[key]) for key in ("codes", "scale", "qmap") if key in attributes
+        ]
+        piece = Piece(layout.whole(shape), functools.partial(_open_torchao, shape, parts))
+        return SavedTensor(shape, torch.float32, [piece], fingerprint=parts[0].fingerprint)
+
+    def _if_whole(self, shard: Any, shape: layout.Shape) -> Any:
+        shard = self.build(shard)
+        return shard if isinstance(shard, SavedTensor) and shard.shape == shape else LoneShard()
+
+
+def _open_torchao(shape: layout.Shape, parts: list[SavedTensor], verified: bool) -> Moment:
+    return native.torchao_moment(shape, *(part.view(verified) for part in parts))

@@ -1,0 +1,28 @@
+"""Reads the optimizer that ColossalAI's Gemini has saved in several files. Whole, it is one."""
+
+import json
+from pathlib import Path
+
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.formats import archive, state_dicts
+from fsdp_lowbit_state.formats.source import Source
+from fsdp_lowbit_state.formats.storage import inside
+from fsdp_lowbit_state.packed.datafile import reading
+
+INDEX = "*optim*.index.json"
+
+
+def read(path: Path) -> Source:
+    with reading(path):
+        index = json.loads(path.read_bytes())
+        groups = inside(path.parent, index["metadata"]["param_groups"])
+        homes = {key: inside(path.parent, name) for key, name in index["weight_map"].items()}
+        shards = list(dict.fromkeys(homes.values()))
+        state = {str(key): entry for shard in shards for key, entry in archive.load(shard).items()}
+    for key, home in homes.items():
+        if key not in state:
+            raise CheckpointError(f"{str(home)!r} lacks parameter {key!r}, which the index lists.")
+    source = Source(path.parent, "colossalai", [path, groups, *shards])
+    source.topology = [f"whole parameters in {len(shards)} files"]
+    state_dicts.add(source, {"state": state, "param_groups": archive.load(groups)})
+    return state_dicts.require_optimizer(source)

@@ -1,0 +1,134 @@
+"""Reads a folder of ``torch.distributed.checkpoint``, without running its pickles."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.formats import archive, state_dicts, trees, unpickling
+from fsdp_lowbit_state.formats.source import Key, Source
+from fsdp_lowbit_state.formats.storage import inside
+from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
+from fsdp_lowbit_state.moments import Moment
+from fsdp_lowbit_state.packed import layout
+from fsdp_lowbit_state.packed.datafile import reading
+
+METADATA = ".metadata"
+_LIGHTNING_REST = "meta.pt"
+
+
+class _Item(NamedTuple):
+    """Where ``torch.save`` has written one chunk of a tensor, or one other value."""
+
+    path: Path
+    offset: int
+    length: int
+
+
+def read(folder: Path) -> Source:
+    source = Source(folder, "dcp", [], keeps_keys=True)
+    tree = contents(source, folder)
+    if (rest := folder / _LIGHTNING_REST).is_file():
+        source.files.append(rest)
+        tree = archive.load(rest) | tree
+    state_dicts.add(source, tree)
+    return state_dicts.require_optimizer(source)
+
+
+def contents(source: Source, folder: Path) -> Any:
+    """Return the state dict that was saved, and tell ``source`` of the files and the ranks."""
+    if not (path := folder / METADATA).is_file():
+        raise CheckpointError(
+            f"{str(folder)!r} is an unfinished DCP checkpoint: {METADATA}, which is written last, "
+            "is missing. If it is a copy, see that hidden files were copied too."
+        )
+    with reading(path):
+        metadata = unpickling.loads(path.read_bytes()).state
+        items = _items(folder, metadata["storage_data"])
+        files = _whole_files([item for own in items.values() for item in own.values()])
+        tree = trees.nest(_values(folder, metadata, items))
+
+    source.files += [path, *files]
+    ranks = [int(found[1]) for file in files if (found := re.match(r"__(\d+)_", file.name))]
+    source.world_size = max(source.world_size or 0, max(ranks, default=0) + 1)
+    cuts = {_cuts(tensor) for tensor in trees.tensors(tree)} - {""}
+    source.topology = sorted({*source.topology, *sorted(cuts, key=lambda c: (len(c), c))[-3:]})
+    return tree
+
+
+def _items(folder: Path, storage_data: Any) -> dict[str, dict[Any, _Item]]:
+    items: dict[str, dict[Any, _Item]] = defaultdict(dict)
+    path_of = functools.cache(functools.partial(inside, folder))
+    for index, info in storage_data.items():
+        if extensions := info.state.get("transform_descriptors"):
+            raise UnknownFormatError(
+                f"{str(folder)!r} was written through the extensions {extensions}. Load it with "
+                "torch.distributed.checkpoint, and save it without them."
+            )
+        at = index.state.get("offset")
+        item = _Item(
+            path_of(info.state["relative_path"]), info.state["offset"], info.state["length"]
+        )
+        items[index.state["fqn"]][at and at.args[0]] = item
+    return items
+
+
+def _whole_files(items: list[_Item]) -> list[Path]:
+    ends: dict[Path, int] = defaultdict(int)
+    for item in items:
+        ends[item.path] = max(ends[item.path], item.offset + item.length)
+    for path, end in ends.items():
+        with reading(path):
+            if (size := path.stat().st_size) < end:
+                raise CheckpointError(f"{str(path)!r} is cut short: it has {size} of {end} bytes.")
+    return list(ends)
+
+
+def _values(folder: Path, metadata: Any, items: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
+    keys = metadata.get("planner_data") or {}
+    for name, described in metadata["state_dict_metadata"].items():
+        if described.name.endswith(".BytesStorageMetadata"):
+            yield keys.get(name, (name,)), archive.load(*items[name][None])
+            continue
+        shape, pieces = described.state["size"].args[0], {}
+        for chunk in described.state["chunks"]:
+            at, sizes = (chunk.state[key].args[0] for key in ("offsets", "sizes"))
+            box = tuple(range(start, start + n) for start, n in zip(at, sizes, strict=True))
+            if layout.numel(box) and layout.intersection(box, layout.whole(shape)) == box:
+                item = items[name][at]
+                pieces[at] = Piece(box, _Chunk(item, sizes).open, kind=(item.length, sizes))
+        if (held := sum(layout.numel(piece.box) for piece in pieces.values())) != math.prod(shape):
+            raise CheckpointError(
+                f"{str(folder)!r} is incomplete: it has {held} of the {math.prod(shape)} elements "
+                f"of {name!r}."
+            )
+        dtype = archive.DTYPES[described.state["properties"].state[0].name]
+        yield keys.get(name, (name,)), SavedTensor(shape, dtype, list(pieces.values()))
+
+
+class _Chunk:
+    def __init__(self, item: _Item, shape: layout.Shape) -> None:
+        self._item, self._shape = item, shape
+
+    @functools.cached_property
+    def _piece(self) -> Piece:
+        tensor = archive.load(*self._item)
+        if not isinstance(tensor, SavedTensor) or tensor.numel != math.prod(self._shape):
+            raise CheckpointError(
+                f"{str(self._item.path)!r} should have a tensor of shape {list(self._shape)} at "
+                f"offset {self._item.offset}, but has {getattr(tensor, 'shape', tensor)!r:.100}. "
+                "It may be from another save than the metadata."
+            )
+        return tensor.pieces[0]
+
+    def open(self, verified: bool) -> Moment:
+        with reading(self._item.path):
+            return self._piece.open(verified)
+
+
+def _cuts(tensor: SavedTensor) -> str:
+    return ", ".join(f"dimension {dim} in {n} shards" for dim, n in tensor.cuts())

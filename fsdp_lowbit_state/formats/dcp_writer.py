@@ -1,0 +1,152 @@
+"""Writes a folder that stock ``dcp.load`` reads on any layout, a slab of a tensor at a time."""
+
+import functools
+import itertools
+import math
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+# Private, but they are the format: stock writers take only a whole state dict that is in memory.
+from torch.distributed.checkpoint._traverse import traverse_state_dict
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+
+from fsdp_lowbit_state import algorithms, param_groups
+from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.dcp import METADATA
+from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source
+from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.packed import layout, manifest, threads
+from fsdp_lowbit_state.packed.layout import Box, Shape
+
+_SLAB = 1 << 22  # elements
+# What the template of torch's Adam asks for. AdamW sets `decoupled_weight_decay` itself.
+_ADAM_FLAGS = dict.fromkeys([*sorted(param_groups.TORCH_FLAGS), "maximize"], False) | {
+    "foreach": None,
+    "fused": None,
+}
+
+
+class _Item(NamedTuple):
+    place: MetadataIndex
+    value: Any
+    box: Box | None = None
+
+
+def notes(source: Source) -> Iterator[str]:
+    """What the program that loads the folder has to know."""
+    model, *optimizers = (repr(".".join(map(str, key))) for key in _keys(source))
+    weights = f", and the weights under {model}" if source.weights else ""
+    yield f"The optimizer is under the key {' and '.join(optimizers)}{weights}."
+    if any(p.shape is None for one in source.optimizers for p in one.parameters.values()):
+        yield (
+            "Some parameters have no state and no known shape. If they are trainable, load it with "
+            "DefaultLoadPlanner(allow_partial_load=True), into a new optimizer."
+        )
+
+
+def _keys(source: Source) -> list[Key]:
+    """Where the weights go, and then each optimizer."""
+    if source.keeps_keys:
+        return [source.weights_key, *(optimizer.key for optimizer in source.optimizers)]
+    numbered = (f"optimizer_{i}" if i else "optimizer" for i in range(len(source.optimizers)))
+    return [("model",), *((key,) for key in numbered)]
+
+
+def write(folder: Path, source: Source, advance: Callable[[int], object]) -> None:
+    metadata = dcp.Metadata({}, planner_data={}, storage_data={})
+    items: list[_Item] = []
+
+    def add(start: Key, path: Any, value: Any) -> None:
+        key = (*start, *path[1:])
+        name = ".".join(map(str, key))
+        metadata.planner_data[name] = key
+        if isinstance(value, torch.Tensor):
+            value = SavedTensor.of(value)
+        if not isinstance(value, SavedTensor):
+            metadata.state_dict_metadata[name] = dcp.BytesStorageMetadata()
+            items.append(_Item(MetadataIndex(name), value))
+            return
+        chunks = []
+        for box in _slabs(value.shape):
+            offsets = torch.Size(side.start for side in box)
+            chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(layout.sizes(box))))
+            items.append(_Item(MetadataIndex(name, offsets), value, box))
+        metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(
+            TensorProperties(value.dtype), torch.Size(value.shape), chunks
+        )
+
+    parts = [source.weights, *map(_state_dict, source.optimizers)]
+    for key, tree in (*source.others.items(), *zip(_keys(source), parts, strict=True)):
+        traverse_state_dict({"": tree}, functools.partial(add, key), _is_tensor)
+
+    folder.mkdir()
+    sizes = {i: (item.box and layout.numel(item.box) * 4) or 0 for i, item in enumerate(items)}
+    tasks = [
+        functools.partial(
+            _write_file, folder / f"__0_{n}.distcp", [items[i] for i in sorted(part)], advance
+        )
+        for n, part in enumerate(threads.deal(sizes))
+    ]
+    for written in threads.run_all(tasks, threads.CORES):
+        metadata.storage_data.update(written)
+    (folder / METADATA).write_bytes(pickle.dumps(metadata))
+    manifest.sync(folder / METADATA)
+    manifest.sync(folder)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, SavedTensor | torch.Tensor)
+
+
+def _state_dict(optimizer: SavedOptimizer) -> dict[str, Any]:
+    """DCP loads by the keys of a template, so all that any template has must be there."""
+    state_dict = optimizer.state_dict()
+    for group in state_dict["param_groups"]:
+        if optimizer.algorithm == algorithms.ADAM:
+            group.update(_ADAM_FLAGS | group)
+        names = optimizer.algorithm.moment_names(group) if optimizer.algorithm else ()
+        for name in group["params"]:
+            shape = optimizer.parameters[name].shape
+            if names and shape is not None and not state_dict["state"].get(name):
+                zeros = dict.fromkeys(names, SavedTensor(shape, torch.float32))
+                state_dict["state"][name] = {"step": torch.tensor(0.0, device="cpu"), **zeros}
+    return state_dict
+
+
+def _slabs(shape: Shape) -> Iterator[Box]:
+    """Cut a tensor into boxes that are each a range of its elements."""
+    if math.prod(shape) <= _SLAB:
+        yield layout.whole(shape)
+        return
+    dim = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= _SLAB)
+    rows, rest = _SLAB // math.prod(shape[dim + 1 :]), layout.whole(shape[dim + 1 :])
+    for *outer, start in itertools.product(*layout.whole(shape[:dim]), range(0, shape[dim], rows)):
+        yield (*(range(i, i + 1) for i in outer), range(shape[dim])[start : start + rows], *rest)
+
+
+def _write_file(
+    path: Path, items: list[_Item], advance: Callable[[int], object]
+) -> dict[MetadataIndex, _StorageInfo]:
+    written = {}
+    with open(path, "xb") as file:
+        for index, value, box in items:
+            start = file.tell()
+            if box is None:
+                torch.save(trees.with_tensors(value), file)
+            elif not value.pieces:  # zeros, which need take no space
+                zero = torch.zeros((), dtype=value.dtype, device="cpu")
+                torch.save(zero.expand(layout.sizes(box)), file)
+            else:
+                torch.save(value.load(box), file)
+                advance(layout.numel(box))
+            written[index] = _StorageInfo(path.name, start, file.tell() - start)
+        file.flush()
+        os.fsync(file.fileno())
+    return written

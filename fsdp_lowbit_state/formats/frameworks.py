@@ -1,0 +1,108 @@
+"""Reads one checkpoint folder of accelerate or Trainer, whose parts are files and folders."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.formats import archive, dcp, packed, state_dicts
+from fsdp_lowbit_state.formats.source import Source
+from fsdp_lowbit_state.formats.storage import Storage
+from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.packed import datafile, layout, manifest
+
+_OPTIMIZER = re.compile(r"optimizer(_\d+)?(_rank\d+)?(\.bin|\.pt)?")
+_MODEL_FOLDER = re.compile(r"pytorch_model_fsdp_\d+")
+_SHARDS = r"(-\d+-of-\d+)?"
+# In order of preference: FSDP's own files have the names that the optimizer's state has.
+_WEIGHTS = (
+    r"pytorch_model_fsdp_0",
+    r"pytorch_model_fsdp\.bin",
+    rf"model{_SHARDS}\.safetensors",
+    rf"pytorch_model{_SHARDS}\.bin",
+)
+_MARKS = re.compile(
+    r"optimizer(_\d+(_rank\d+)?\.bin|_\d+|\.bin|\.pt)|pytorch_model_fsdp(_\d+|\.bin)"
+    r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth"
+)
+
+
+def recognises(folder: Path) -> bool:
+    return any(_MARKS.fullmatch(path.name) for path in folder.iterdir())
+
+
+def read(folder: Path) -> Source:
+    paths = sorted(folder.iterdir())
+    source = Source(folder, "", [])
+    formats = []
+    folders = [p for p in paths if _MODEL_FOLDER.fullmatch(p.name) and manifest.is_ours(p)]
+    # As in a resume, a packed checkpoint comes before the stock files that it has replaced.
+    own = [path for path in paths if _OPTIMIZER.fullmatch(path.name)]
+    parts = folders or [path for path in own if manifest.is_ours(path)] or own
+    for path in parts:
+        formats.append(_add_part(source, path))
+    if not source.optimizers:
+        raise CheckpointError(
+            f"{str(folder)!r} holds no optimizer state. Its save was cut short, or was made with "
+            "save_only_model=True. Resume from an earlier checkpoint, or from the weights alone."
+        )
+
+    found = ([p for p in paths if re.fullmatch(pattern, p.name)] for pattern in _WEIGHTS)
+    for path in () if source.weights else next(filter(None, found), ()):
+        source.weights |= _weights(source, path)
+        parts.append(path)
+    framework = "Trainer" if (folder / "trainer_state.json").exists() else "accelerate"
+    source.format = f"{framework}, {' and '.join(dict.fromkeys(formats))}"
+    ranks = sum(bool(re.fullmatch(r"(random_states|rng_state)(_\d+)?\.p..", p.name)) for p in paths)
+    source.world_size = source.world_size or ranks or None
+    source.unread = [path.name for path in paths if path not in parts]
+    return source
+
+
+def _add_part(source: Source, path: Path) -> str:
+    if manifest.is_ours(path):
+        part = packed.read(path)
+        for optimizer in part.optimizers:
+            optimizer.key = (path.name, *optimizer.key)
+        source.optimizers += part.optimizers
+        source.weights = source.weights or part.weights
+        for field in ("files", "checks", "notes"):
+            getattr(source, field).extend(getattr(part, field))
+        source.world_size, source.topology = part.world_size, part.topology
+        source.versions = part.versions
+        return "packed"
+    if "_rank" in path.name:
+        raise UnknownFormatError(
+            f"{str(path.parent)!r} has one optimizer file for each rank, as use_dcp=False writes. "
+            "Resume it on the same ranks, and save it with use_dcp=True."
+        )
+    if path.is_dir():
+        state_dicts.add(source, dcp.contents(source, path).get("optimizer"), (path.name,))
+        return "dcp"
+    source.files.append(path)
+    state_dicts.add(source, archive.load(path), (path.stem,))
+    return "torch"
+
+
+def _weights(source: Source, path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        return dcp.contents(source, path)["model"]
+    source.files.append(path)
+    return _safetensors(path) if path.suffix == ".safetensors" else archive.load(path)
+
+
+def _safetensors(path: Path) -> dict[str, SavedTensor]:
+    with datafile.reading(path), open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(length, datafile.MAX_HEADER_BYTES)))
+        entries.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in entries.items():
+            (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+            storage = Storage(path, 8 + length + start, stop - start)
+            geometry = (shape, layout.strides(layout.whole(shape)), 0)
+            tensors[name] = archive.strided_tensor(
+                storage, datafile.DTYPES[entry["dtype"]], geometry
+            )
+        return tensors

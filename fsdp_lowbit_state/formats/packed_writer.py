@@ -1,0 +1,201 @@
+"""Writes a packed checkpoint from any other. Codes and scales are copied as they are."""
+
+import functools
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fsdp_lowbit_state
+from fsdp_lowbit_state import param_groups
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.moments import PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.packed import datafile, layout, manifest, records, threads, values
+from fsdp_lowbit_state.packed.layout import Grid, Shape
+from fsdp_lowbit_state.packed.manifest import MODEL, Entry, Group, Manifest
+from fsdp_lowbit_state.packed.records import Record
+
+MAX_OBJECT_BYTES = 1 << 26  # an object is put together in memory
+_Contents = Callable[[], Iterator[Tensor]]
+
+
+def copy(folder: Path, source: Source) -> None:
+    """For a source that is packed already, whose layout a conversion could only lose."""
+    folder.mkdir()
+    for path in source.files:
+        manifest.sync(shutil.copyfile(path, folder / path.name))
+    manifest.sync(folder)
+
+
+def write(folder: Path, source: Source, advance: Callable[[int], object]) -> None:
+    folder.mkdir()
+    plan = _Plan(advance)
+    plan.manifest.aliases = _ties(source)
+    for name, value in source.weights.items():
+        if not isinstance(value, SavedTensor) or name.endswith("_extra_state"):
+            plan.add_object(f"module/{name}", value)
+        elif name not in plan.manifest.aliases:
+            plan.add(MODEL, name, value.shape, {records.VALUES: value}, {})
+    for index, optimizer in enumerate(source.optimizers):
+        plan.add_optimizer(index, optimizer)
+    for key, value in source.others.items():
+        plan.add_object("extra/" + ".".join(map(str, key)), value)
+
+    plan.manifest.topology = [f"converted from {source.format}", *source.topology]
+    plan.manifest.versions = {"fsdp_lowbit_state": fsdp_lowbit_state.__version__}
+    plan.write(folder)
+
+
+class _Plan:
+    """A manifest, and records that are only described until they are written."""
+
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self.manifest = Manifest(1)
+        self._advance = advance
+        self._records: list[list[Record]] = [[]]  # by rank
+        self._contents: dict[tuple[int, str], _Contents] = {}
+        self._objects: dict[str, Tensor] = {}
+        self._uses: Counter[str] = Counter()
+
+    def add_object(self, key: str, value: Any) -> None:
+        self._objects[key] = values.to_bytes(key, trees.with_tensors(value))
+        self.manifest.objects[key] = 0
+
+    def add_optimizer(self, index: int, optimizer: SavedOptimizer) -> None:
+        if (algorithm := optimizer.algorithm) is None:
+            raise CheckpointError(
+                f"A packed checkpoint names its algorithm, but that of {optimizer.label!r} is "
+                "unknown. Convert it to torch or dcp."
+            )
+        listed = (key for group in optimizer.groups for key in group["params"])
+        numbers = {key: number for number, key in enumerate(listed)}
+        for position, group in enumerate(optimizer.groups):
+            settings = param_groups.to_portable(group, algorithm, frozenset())
+            moments = algorithm.moment_names(group)
+            self.manifest.groups.append(Group(algorithm.name, moments, index, position, settings))
+            for key in dict.fromkeys(group["params"]):
+                parameter = optimizer.parameters[key]
+                name = key if isinstance(key, str) else manifest.numbered(index, numbers[key])
+                section = manifest.optimizer_section(self._uses[name])
+                self._uses[name] += 1
+                scalars = {"step": parameter.step or 0} if parameter.moments else {}
+                shape = manifest.NO_SHAPE if parameter.shape is None else parameter.shape
+                self.add(section, name, shape, parameter.moments, scalars)
+
+    def add(
+        self, section: str, name: str, shape: Shape, fields: Mapping[str, SavedTensor], scalars: Any
+    ) -> None:
+        grid = _grid(shape, fields)
+        owners = (range(grid.count),)
+        if owners not in self.manifest.owners:
+            self.manifest.owners.append(owners)
+        group = None if section == MODEL else len(self.manifest.groups) - 1
+        entry = Entry(shape, grid, self.manifest.owners.index(owners), group)
+        self.manifest.sections.setdefault(section, {})[name] = entry
+
+        self._records += [[] for _ in range(grid.count - len(self._records))]
+        parts = {key: {p.box: x.part(p) for p in x.pieces} for key, x in fields.items()}
+        for rank in range(grid.count):
+            for box in grid.boxes(shape, rank):
+                own = {key: parts[key][box] for key in fields} if grid.cuts else fields
+                described = {key: _described(tensor) for key, tensor in own.items()}
+                record = Record.of(section, {name: 0}, layout.numel(box), scalars, described)
+                contents = [fetch for x in own.values() for fetch in self._fetchers(x)]
+                self._contents |= zip(((rank, k) for k in record.arrays), contents, strict=True)
+                self._records[rank].append(record)
+
+    def _fetchers(self, tensor: SavedTensor) -> list[_Contents]:
+        def values() -> Iterator[Tensor]:
+            for chunk in tensor.to(_stored_dtype(tensor)).chunks():
+                yield chunk
+                self._advance(len(chunk))
+
+        def raw(array: str) -> Iterator[Tensor]:
+            # Opened afresh for each slice, which gives back the memory of the one before.
+            size = getattr(tensor.pieces[0].open(False), array).numel()
+            for start in range(0, size, datafile.SLICE_BYTES):
+                whole = getattr(tensor.pieces[0].open(True), array).reshape(-1)
+                yield whole[start : start + datafile.SLICE_BYTES]
+            self._advance(tensor.numel if array == "codes" else 0)
+
+        if _is_codes(tensor):
+            return [functools.partial(raw, "codes"), functools.partial(raw, "scales")]
+        return [values]
+
+    def write(self, folder: Path) -> None:
+        generation, new = manifest.new_generation(), self.manifest
+        self._contents |= {(0, k): functools.partial(iter, [v]) for k, v in self._objects.items()}
+
+        def write_file(rank: int, index: int, part: list[Record]) -> tuple[int, datafile.FileInfo]:
+            arrays = {key: array for record in part for key, array in record.arrays.items()}
+            arrays |= {} if rank or index else self._objects
+            path = folder / manifest.file_name(generation, rank, index)
+            metadata = records.metadata(part)
+            return rank, datafile.write(path, arrays, metadata, lambda k: self._contents[rank, k]())
+
+        tasks = [
+            functools.partial(write_file, rank, index, part)
+            for rank, own in enumerate(self._records)
+            for index, part in enumerate(threads.deal({record: record.nbytes for record in own}))
+        ]
+        new.world_size, new.files = len(self._records), [[] for _ in self._records]
+        for rank, info in threads.run_all(tasks):
+            new.files[rank].append(info)
+        new.committed_ns = time.time_ns()
+        manifest.commit(new, folder, generation)
+
+
+def _is_codes(tensor: SavedTensor) -> bool:
+    return len(tensor.pieces) == 1 and tensor.precisions[0].codec is not None
+
+
+def _stored_dtype(tensor: SavedTensor) -> torch.dtype:
+    dtypes = {precision.dtype for precision in tensor.precisions}
+    is_narrow = len(dtypes) == 1 and min(dtypes, key=str).is_floating_point
+    return dtypes.pop() if is_narrow else tensor.dtype
+
+
+def _described(tensor: SavedTensor) -> PlainMoment | QuantizedMoment:
+    def empty(shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    if not (_is_codes(tensor) and (codec := tensor.precisions[0].codec)):
+        return PlainMoment(empty(tensor.shape, _stored_dtype(tensor)))
+    codes = empty(codec.code_bytes(tensor.numel), torch.uint8)
+    scales = empty(codec.block_count(tensor.numel), torch.float32)
+    return QuantizedMoment(codes, scales, codec, tensor.shape)
+
+
+def _grid(shape: Shape, fields: Mapping[str, SavedTensor]) -> Grid:
+    """The cuts that quantized moments have, without which their blocks would break."""
+    quantized = [x for x in fields.values() if any(p.codec for p in x.precisions)]
+    grid = Grid(quantized[0].cuts() if quantized else ())
+    boxes = {box for piece in range(grid.count) for box in grid.boxes(shape, piece)}
+    is_regular = all({piece.box for piece in x.pieces} == boxes for x in fields.values())
+    return grid if is_regular else Grid()
+
+
+def _ties(source: Source) -> dict[str, str]:
+    """A state dict has a tied weight under each of its names, of which the optimizer uses one."""
+    trained = {name for optimizer in source.optimizers for name in optimizer.parameters}
+    ties, seen = {}, dict[Any, list[str]]()
+    weights = source.weight_tensors()
+    for name in sorted(weights, key=lambda name: name not in trained):
+        if not (tensor := weights[name]).numel or name.endswith("_extra_state"):
+            continue
+        start = datafile.as_bytes(tensor.read(0, min(tensor.numel, 64))).numpy().tobytes()
+        alike = seen.setdefault((tensor.shape, tensor.dtype, start), [])
+        is_own = name in trained or not alike
+        if not is_own and (same := next((o for o in alike if tensor.equals(weights[o])), None)):
+            ties[name] = same
+        else:
+            alike.append(name)
+    return ties

@@ -1,0 +1,130 @@
+"""What a checkpoint holds, in the same terms for every format."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsdp_lowbit_state.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.packed.layout import Shape
+
+Key = tuple[str | int, ...]  # a path into nested dicts and lists
+Name = str | int  # of a parameter, or its number where the checkpoint has no names
+
+EARLIER = "Resume from an earlier checkpoint."
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong with a checkpoint or, unless ``is_error``, that may be.
+
+    Attributes:
+        where: The parameters that it concerns, if not the whole checkpoint.
+    """
+
+    what: str
+    remedy: str
+    where: tuple[Name, ...] = ()
+    is_error: bool = True
+
+    def about(self, *where: Name) -> "Problem":
+        return replace(self, where=where)
+
+    def __str__(self) -> str:
+        more = f" and {len(self.where) - 3} more" if len(self.where) > 3 else ""
+        where = f" ({', '.join(map(repr, self.where[:3]))}{more})" if self.where else ""
+        return f"{self.what}{where}. {self.remedy}"
+
+
+@dataclass
+class Parameter:
+    """One parameter's state under portable names. It has no moments if it has no state yet."""
+
+    step: int | None = None
+    moments: dict[str, SavedTensor] = field(default_factory=dict)
+    scalars: dict[str, Any] = field(default_factory=dict)
+    shape: Shape | None = None  # if the checkpoint says
+
+    def portable(self) -> dict[str, Any]:
+        step = {} if self.step is None else {"step": torch.tensor(float(self.step), device="cpu")}
+        return step | self.scalars | {name: x.portable() for name, x in self.moments.items()}
+
+
+@dataclass
+class SavedOptimizer:
+    """One optimizer of a checkpoint.
+
+    Attributes:
+        key: Where it lies in the checkpoint.
+        library: Whose own names the state had, if they were not the portable ones.
+        algorithm: None if no adapter has one with these moments.
+        groups: Settings, and the names of the parameters under ``params``.
+        parameters: All that the groups list, in their order.
+    """
+
+    key: Key
+    library: str
+    algorithm: Algorithm | None
+    groups: list[dict[str, Any]]
+    parameters: dict[Name, Parameter]
+
+    @property
+    def label(self) -> str:
+        return ".".join(map(str, self.key)) or "optimizer"
+
+    @property
+    def has_names(self) -> bool:
+        return all(isinstance(name, str) for name in self.parameters)
+
+    def moments(self) -> Iterator[SavedTensor]:
+        for parameter in self.parameters.values():
+            yield from parameter.moments.values()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Portable state, with moments that are yet to be read."""
+        defaults = {"amsgrad": False} if self.algorithm == ADAM else {}
+        state = {name: parameter.portable() for name, parameter in self.parameters.items()}
+        return {
+            # Loading by name needs an entry for each parameter, and loading by number needs none.
+            "state": {name: entry for name, entry in state.items() if entry or self.has_names},
+            "param_groups": [defaults | group for group in self.groups],
+        }
+
+
+@dataclass
+class Source:
+    """An open checkpoint, of which only the metadata has been read.
+
+    Attributes:
+        files: All that it consists of.
+        weights: The model's state dict, or nothing.
+        others: The remaining entries, such as a scheduler's state.
+        checks: Verify the checksums that reading all the tensors does not.
+        keeps_keys: Whether a conversion to DCP puts everything under the keys that it has here.
+        unread: Files beside it that are of no concern here, such as random state.
+        obstacle: Why it cannot be converted, though it may be sound.
+        notes: What a user should know, though nothing is wrong.
+    """
+
+    path: Path
+    format: str
+    files: list[Path]
+    optimizers: list[SavedOptimizer] = field(default_factory=list)
+    weights: dict[str, Any] = field(default_factory=dict)
+    weights_key: Key = ("model",)
+    others: dict[Key, Any] = field(default_factory=dict)
+    world_size: int | None = None
+    topology: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    checks: list[Callable[[], object]] = field(default_factory=list)
+    keeps_keys: bool = False
+    unread: list[str] = field(default_factory=list)
+    obstacle: Problem | None = None
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def weight_tensors(self) -> dict[str, SavedTensor]:
+        return {name: x for name, x in self.weights.items() if isinstance(x, SavedTensor)}

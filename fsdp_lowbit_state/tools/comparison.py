@@ -1,0 +1,132 @@
+"""`diff`: how far the moments of one checkpoint are from those of another."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fsdp_lowbit_state import names
+from fsdp_lowbit_state.formats.finding import open_checkpoint
+from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer
+from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.moments import norm_of
+from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.tools import common, structure
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one moment of one parameter.
+
+    Attributes:
+        relative: The norm of the difference, over the larger of the two moments' norms.
+        largest: The largest absolute difference of any element.
+    """
+
+    parameter: Name
+    moment: str
+    relative: float
+    largest: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `diff` has found.
+
+    Attributes:
+        identical: Whether all moments and steps are equal, and nothing is unmatched.
+        moments: One for each moment that both have, in the first checkpoint's order.
+        steps: Each parameter whose step differs, with both steps.
+        unmatched: What could not be compared, and why.
+    """
+
+    identical: bool
+    moments: list[Difference]
+    steps: list[tuple[Name, int, int]]
+    unmatched: list[str]
+    notes: list[str]
+
+
+def diff(
+    a: common.PathLike, b: common.PathLike, *, optimizer: str | None = None, progress: bool = False
+) -> Comparison:
+    """Compare the optimizer state of two checkpoints of any formats.
+
+    Parameters are matched by name, or by their order if either checkpoint has no names.
+
+    Args:
+        optimizer: The key of the one to compare, in a checkpoint that has several.
+        progress: Show a progress bar, if the standard error is a terminal.
+
+    Raises:
+        CheckpointError: Either cannot be read, or is incomplete.
+    """
+    first, second = (_only_optimizer(path, optimizer) for path in (a, b))
+    is_named = first.has_names and second.has_names
+    jobs, steps, unmatched = [], [], []
+    for name, x, y in _pairs(first, second, is_named):
+        if x is None or y is None:
+            unmatched.append(f"{name!r} is only in {'B' if x is None else 'A'}")
+            continue
+        if (x.step or 0) != (y.step or 0):
+            steps.append((name, x.step or 0, y.step or 0))
+        for field in dict.fromkeys([*x.moments, *y.moments]):
+            own, other = _moment(x, y, field), _moment(y, x, field)
+            if own is None or other is None:
+                unmatched.append(f"{field!r} of {name!r} is only in {'B' if own is None else 'A'}")
+            elif own.shape != other.shape:
+                shapes = f"{list(own.shape)} and {list(other.shape)}"
+                unmatched.append(f"{field!r} of {name!r} has the shapes {shapes}")
+            else:
+                jobs.append((name, field, own, other))
+
+    with common.progress_bar("comparing", (job[2] for job in jobs), progress) as bar:
+        tasks = [functools.partial(_difference, *job, bar.update) for job in jobs]
+        moments = threads.run_all(tasks, threads.CORES)
+    is_identical = not (steps or unmatched or any(moment.largest for moment in moments))
+    notes = [] if is_named else ["Without names on both sides, parameters are matched by order."]
+    return Comparison(is_identical, moments, steps, unmatched, notes)
+
+
+def _only_optimizer(path: common.PathLike, label: str | None) -> SavedOptimizer:
+    source = open_checkpoint(path)
+    common.refuse(source, structure.problems(source))
+    return common.only(source, label if len(source.optimizers) > 1 else None)
+
+
+def _pairs(
+    first: SavedOptimizer, second: SavedOptimizer, is_named: bool
+) -> Iterator[tuple[Name, Parameter | None, Parameter | None]]:
+    def keyed(optimizer: SavedOptimizer) -> dict[Any, Name]:
+        items = enumerate(optimizer.parameters)
+        return {names.canonical(str(name)) if is_named else index: name for index, name in items}
+
+    own, other = keyed(first), keyed(second)
+    for key, name in (own | {k: v for k, v in other.items() if k not in own}).items():
+        x, y = first.parameters.get(own.get(key, "")), second.parameters.get(other.get(key, ""))
+        # Formats differ in whether they list a parameter that has no state.
+        if any(parameter and parameter.moments and parameter.step != 0 for parameter in (x, y)):
+            yield name if first.has_names else other.get(key, name), x, y
+
+
+def _moment(parameter: Parameter, other: Parameter, field: str) -> SavedTensor | None:
+    if not parameter.moments:  # no state yet, which is the same as zeros
+        return SavedTensor(other.moments[field].shape, torch.float32)
+    return parameter.moments.get(field)
+
+
+def _difference(
+    name: Name, field: str, a: SavedTensor, b: SavedTensor, advance: Callable[[int], object]
+) -> Difference:
+    squares, largest = [0.0, 0.0, 0.0], 0.0
+    for x, y in zip(a.portable().chunks(), b.portable().chunks(), strict=True):
+        advance(len(x))
+        change = x - y
+        for index, values in enumerate((change, x, y)):
+            squares[index] += norm_of(values) ** 2
+        largest = max(float(change.abs().max()), largest) if largest == largest else largest
+    error, size = squares[0], max(squares[1:])
+    return Difference(name, field, math.sqrt(error / size) if error else 0.0, largest)

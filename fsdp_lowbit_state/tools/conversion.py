@@ -1,0 +1,155 @@
+"""`convert`: from any checkpoint to a torch file, a DCP folder or a packed checkpoint."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.formats import dcp, packed_writer, torch_file, trees
+from fsdp_lowbit_state.formats.finding import open_checkpoint
+from fsdp_lowbit_state.formats.source import Problem, Source
+from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.tools import common, structure, verification
+
+Target = Literal["torch", "dcp", "packed"]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` has done.
+
+    Attributes:
+        source: The checkpoint that was read, which may lie under the path that was given.
+        left_out: What the source has and the destination has not.
+        problems: Doubts about the source, none of which is an error.
+    """
+
+    source: str
+    destination: str
+    format: str
+    bytes: int
+    left_out: list[str]
+    problems: list[Problem]
+    notes: list[str]
+
+
+def convert(
+    source: common.PathLike,
+    destination: common.PathLike,
+    *,
+    to: Target,
+    optimizer: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Conversion:
+    """Verify a checkpoint, and write it in another format. The source is never changed.
+
+    Args:
+        to: ``"torch"`` writes one optimizer's portable state to a file. ``"dcp"`` and ``"packed"``
+            write a folder, with the weights and the other entries too.
+        optimizer: The key of the only one to convert, in a checkpoint that has several.
+        overwrite: Replace a file or a checkpoint folder that is at ``destination``.
+        progress: Show a progress bar, if the standard error is a terminal.
+
+    Raises:
+        CheckpointError: The source is bad, or the destination cannot be written. That is then as
+            it was.
+    """
+    if to not in ("torch", "dcp", "packed"):
+        raise CheckpointError(f"to must be 'torch', 'dcp' or 'packed', not {to!r}.")
+    saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
+    _check_destination(target, saved, overwrite)
+    common.refuse(saved, structure.problems(saved))
+    is_copy = to == saved.format == "packed" and optimizer is None
+    left_out = [] if is_copy else _leave_out(saved, to, optimizer)
+    common.refuse(saved, problems := verification.problems(saved, progress))
+
+    notes = common.notes(saved)
+    moments = [moment for one in saved.optimizers for moment in one.moments()]
+    tensors = [*moments, *saved.weight_tensors().values()]
+    with _staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
+        if to == "torch":
+            torch_file.write(staged, saved.optimizers[0], bar.update)
+        elif to == "dcp":
+            from fsdp_lowbit_state.formats import dcp_writer  # importing DCP takes a second
+
+            dcp_writer.write(staged, saved, bar.update)
+            notes += dcp_writer.notes(saved)
+        elif is_copy:
+            packed_writer.copy(staged, saved)
+        else:
+            packed_writer.write(staged, saved, bar.update)
+            notes += [] if saved.weights else ['It has no weights: load it with weights="none".']
+        size = sum(
+            path.stat().st_size for path in (staged.iterdir() if to != "torch" else [staged])
+        )
+        _check_destination(target, saved, overwrite)
+    return Conversion(str(saved.path), str(destination), to, size, left_out, problems, notes)
+
+
+def _leave_out(saved: Source, to: Target, label: str | None) -> list[str]:
+    """Take out of ``saved`` what will not be written, and name it."""
+
+    def fits(value: Any) -> bool:
+        size = sum(tensor.nbytes for tensor in trees.tensors(value))
+        is_small = to == "dcp" or size <= packed_writer.MAX_OBJECT_BYTES
+        return to != "torch" and trees.is_plain(value) and is_small
+
+    is_one = to == "torch" or label is not None or not saved.optimizers
+    kept = [common.only(saved, label)] if is_one else saved.optimizers
+    left_out = [one.label for one in saved.optimizers if not any(one is k for k in kept)]
+    saved.optimizers = kept
+    if to == "torch" and saved.weights:
+        left_out.append("the weights")
+        saved.weights = {}
+    left_out += [name for name, value in saved.weights.items() if not trees.is_plain(value)]
+    saved.weights = {name: x for name, x in saved.weights.items() if trees.is_plain(x)}
+    left_out += [".".join(map(str, key)) for key, x in saved.others.items() if not fits(x)]
+    saved.others = {key: value for key, value in saved.others.items() if fits(value)}
+    return left_out + saved.unread
+
+
+def _check_destination(target: Path, saved: Source, overwrite: bool) -> None:
+    real = target.resolve()
+    own = [path.resolve() for path in (saved.path, *saved.files)]
+    if real.is_relative_to(own[0]) or any(path.is_relative_to(real) for path in own):
+        raise CheckpointError(
+            f"{str(target)!r} is the source, lies in it or holds it, and the source is never "
+            "changed. Choose another destination."
+        )
+    if not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise CheckpointError(f"{str(target)!r} exists. Pass --overwrite to replace it.")
+    if target.is_dir() and not (manifest.is_ours(target) or (target / dcp.METADATA).exists()):
+        raise CheckpointError(
+            f"{str(target)!r} is a folder, but no DCP or packed checkpoint, so it is not replaced. "
+            "Name the file or the folder that is to be written."
+        )
+
+
+@contextlib.contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    """Lend out a hidden path beside ``target``, which takes its place if all goes well."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
+        new, old = folder / "new", folder / "old"
+        try:
+            yield new
+            # A rename replaces only a file with a file.
+            if os.path.lexists(target) and (new.is_dir() or target.is_dir()):
+                target.rename(old)
+            new.replace(target)
+            manifest.sync(target.parent)
+        finally:
+            if os.path.lexists(old) and not os.path.lexists(target):
+                old.rename(target)
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {str(target)!r}: {error.strerror}.") from error

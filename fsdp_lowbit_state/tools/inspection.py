@@ -1,0 +1,113 @@
+"""`inspect`: what a checkpoint holds, from its metadata."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fsdp_lowbit_state.formats.finding import open_checkpoint
+from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer
+from fsdp_lowbit_state.formats.tensors import Precision, SavedTensor
+from fsdp_lowbit_state.packed import layout
+from fsdp_lowbit_state.tools import common, structure
+
+
+@dataclass(frozen=True)
+class Amount:
+    """How much is stored in one precision."""
+
+    precision: str
+    elements: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class OptimizerSummary:
+    """One optimizer of a checkpoint.
+
+    Attributes:
+        key: By which `convert` and `diff` choose it.
+        algorithm: None if it is unknown. Adam and AdamW have the same state.
+        library: The one whose own layout the state has, if that can be told.
+        step: The highest of any parameter.
+    """
+
+    key: str
+    algorithm: str | None
+    library: str | None
+    step: int | None
+    groups: int
+    parameters: int
+    parameters_with_state: int
+    has_names: bool
+    moments: list[str]
+    state: list[Amount]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `inspect` has found. ``world_size`` is None where the format does not say."""
+
+    path: str
+    format: str
+    files: int
+    bytes: int
+    world_size: int | None
+    topology: list[str]
+    versions: dict[str, str]
+    optimizers: list[OptimizerSummary]
+    weights: list[Amount]
+    others: list[str]
+    problems: list[Problem]
+    notes: list[str]
+
+
+def inspect(path: common.PathLike) -> Summary:
+    """Describe the checkpoint at ``path``, reading headers and codebooks but no moments.
+
+    Raises:
+        CheckpointError: There is no checkpoint, or its metadata cannot be read.
+    """
+    source = open_checkpoint(path)
+    return Summary(
+        path=str(source.path),
+        format=source.format,
+        files=len(source.files),
+        bytes=sum(file.stat().st_size for file in source.files),
+        world_size=source.world_size,
+        topology=source.topology,
+        versions=source.versions,
+        optimizers=[_summary(optimizer, source.format) for optimizer in source.optimizers],
+        weights=_amounts(dict.fromkeys(source.weight_tensors().values())),
+        others=[".".join(map(str, key)) for key in source.others],
+        problems=structure.problems(source),
+        notes=common.notes(source),
+    )
+
+
+def _summary(optimizer: SavedOptimizer, format: str) -> OptimizerSummary:
+    parameters = optimizer.parameters.values()
+    has_codes = any(p.codec for moment in optimizer.moments() for p in moment.precisions)
+    return OptimizerSummary(
+        key=optimizer.label,
+        algorithm=optimizer.algorithm.name if optimizer.algorithm else None,
+        library=optimizer.library or ("torchao" if has_codes and "packed" not in format else None),
+        step=max((p.step for p in parameters if p.step is not None), default=None),
+        groups=len(optimizer.groups),
+        parameters=len(parameters),
+        parameters_with_state=sum(bool(p.moments) and p.step != 0 for p in parameters),
+        has_names=optimizer.has_names,
+        moments=list(dict.fromkeys(str(name) for p in parameters for name in p.moments)),
+        state=_amounts(optimizer.moments()),
+    )
+
+
+def _amounts(tensors: Iterable[SavedTensor]) -> list[Amount]:
+    pieces: Counter[tuple[Precision, int]] = Counter()
+    for tensor in tensors:
+        sizes = (layout.numel(piece.box) for piece in tensor.pieces)
+        pieces.update(zip(tensor.precisions, sizes, strict=True))
+    elements, stored = Counter[str](), Counter[str]()
+    for (precision, numel), count in pieces.items():
+        elements[str(precision)] += count * numel
+        stored[str(precision)] += count * precision.nbytes(numel)
+    return [Amount(name, count, stored[name]) for name, count in elements.most_common()]

@@ -1,0 +1,91 @@
+"""The problems of a checkpoint that show in its metadata."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from fsdp_lowbit_state.algorithms import MASTER
+from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.source import EARLIER, Name, Problem, SavedOptimizer, Source
+from fsdp_lowbit_state.formats.state_dicts import ONE_RANK
+
+_MAYBE_ONE_RANK = Problem(
+    "Every moment is one-dimensional, as when only one rank's shards of FSDP1 are saved",
+    "Unless only vectors were trained, give the folder that has the weights too, which settles it.",
+    is_error=False,
+)
+_NO_STATE = Problem(
+    "The optimizer has no state",
+    "That is right only before the first step. A resume would start the optimizer afresh.",
+    is_error=False,
+)
+
+
+def problems(source: Source) -> list[Problem]:
+    found = [*source.problems, *([source.obstacle] if source.obstacle else [])]
+    for optimizer in source.optimizers:
+        found += _incomplete(optimizer)
+        if source.obstacle is None and "packed" not in source.format:
+            found += _one_rank(source, optimizer)
+    if not found and not any(next(one.moments(), None) for one in source.optimizers):
+        found.append(_NO_STATE)
+    return merged(found)
+
+
+def merged(found: Iterable[Problem]) -> list[Problem]:
+    """Make one of all that differ only in their parameters, and put the errors first."""
+    where: dict[Problem, dict[Name, None]] = {}
+    for problem in found:
+        where.setdefault(problem.about(), {}).update(dict.fromkeys(problem.where))
+    return sorted((p.about(*names) for p, names in where.items()), key=lambda p: not p.is_error)
+
+
+def _incomplete(optimizer: SavedOptimizer) -> Iterator[Problem]:
+    if not trees.is_plain(optimizer.groups):
+        remedy = "Load it in the program that saved it, and make them numbers or strings."
+        yield Problem("A parameter group holds objects that only code could rebuild", remedy)
+    algorithm = optimizer.algorithm
+    for group in optimizer.groups:
+        for name in group["params"]:
+            parameter = optimizer.parameters[name]
+            for field, moment in parameter.moments.items():
+                if not (moment.dtype.is_floating_point or moment.dtype.is_complex):
+                    yield Problem(f"{field!r} holds codes without their scales", EARLIER, (name,))
+            if algorithm is None or not (parameter.moments or parameter.step):
+                continue
+            for field in {*algorithm.moment_names(group)} - {*parameter.moments, MASTER}:
+                yield Problem(f"{field!r} is missing", EARLIER, (name,))
+            if parameter.step is None and algorithm.counts_steps and "momentum" not in group:
+                yield Problem("The step is missing", EARLIER, (name,))
+            if len({moment.shape for moment in parameter.moments.values()}) > 1:
+                yield Problem("A parameter's moments differ in shape", EARLIER, (name,))
+
+
+def _one_rank(source: Source, optimizer: SavedOptimizer) -> Iterator[Problem]:
+    """FSDP1 has flat shards, and a state dict that was not gathered looks whole but for that."""
+    firsts = {
+        name: next(iter(p.moments.values()), None) for name, p in optimizer.parameters.items()
+    }
+    moments = {name: moment for name, moment in firsts.items() if moment}
+    misfits = [name for name, x in moments.items() if x.shape != optimizer.parameters[name].shape]
+    if misfits and optimizer.algorithm:
+        if all(len(moments[name].shape) == 1 for name in misfits):
+            yield ONE_RANK.about(*misfits)
+        else:
+            yield Problem("Moments and weights differ in shape", EARLIER, tuple(misfits))
+    if misfits or not moments or any(len(moment.shape) != 1 for moment in moments.values()):
+        return
+
+    # FSDP1 gives the state of a flat parameter, if it cannot split that, to each of its parts.
+    stored = {n: x.fingerprint for n, x in moments.items() if optimizer.parameters[n].step}
+    copies = Counter(filter(None, stored.values()))
+    shapes = {weight.shape for weight in source.weight_tensors().values()}
+    if suspects := [
+        name
+        for name, moment in moments.items()
+        if not moment.numel
+        or (shapes and moment.shape not in shapes)
+        or (optimizer.library and optimizer.has_names and copies[stored.get(name)] > 1)
+    ]:
+        yield ONE_RANK.about(*suspects)
+    elif not shapes:
+        yield _MAYBE_ONE_RANK
