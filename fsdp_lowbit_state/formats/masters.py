@@ -13,7 +13,6 @@ from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout
 
-
 _SHIFTED = (
     "Master weights do not match the model's, so the optimizer's state is that of other elements. "
     "Megatron-Core before 0.20.1 shifts it when it saves padded buckets as fully_reshardable. "
