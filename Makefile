@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench bench-scale
+.PHONY: demo test lint bench bench-scale real-run
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -21,6 +21,9 @@ bench: $(READY)
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+real-run: $(READY)
+	PYTHONPATH=tests $(BIN)/python benchmarks/real_run.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt tests/no-deps.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,36 +1,28 @@
 """Speed and memory of `make_fsdp_checkpointable`, each beside its peer."""
 
 import argparse
-import shutil
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from harness import (
     DEVICE,
     MIB,
     OPTIMIZERS,
     Layer,
     build_model,
-    give_gradients,
     medians,
     peak_device_bytes,
     peak_host_bytes,
     row,
     shard,
-    step_once,
+    shard_flat,
     table,
+    with_state,
 )
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -38,8 +30,6 @@ from fsdp_lowbit_state import make_fsdp_checkpointable, moments, native
 from fsdp_lowbit_state.adapters import PlainMoment
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.attach import adapter_of
-
-SHAPES = ("huge", "transformer", "tiny")
 
 
 def codecs(args: argparse.Namespace) -> None:
@@ -67,48 +57,17 @@ def codecs(args: argparse.Namespace) -> None:
             row(name, f"{numel >> 20}M", *cells)
 
 
-def _save(model: nn.Module, optimizer: Any, folder: Path) -> None:
-    dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
-
-
-def _load(model: nn.Module, build: Any, folder: Path) -> None:
-    optimizer = build()
-    state = {"optimizer": get_optimizer_state_dict(model, optimizer)}
-    dcp.load(state, checkpoint_id=folder)
-    set_optimizer_state_dict(model, optimizer, state["optimizer"])
-
-
 def _wrapped(name: str, model: nn.Module) -> Any:
     return make_fsdp_checkpointable(OPTIMIZERS[name](model.parameters()))
 
 
-def stock_dcp(args: argparse.Namespace) -> None:
-    columns = ("save, s", "x AdamW", "load, s", "x AdamW")
-    table("Optimizer state through stock DCP, FSDP2", "model", "optimizer", *columns)
-    for shape in SHAPES:
-        model = shard(build_model(shape, args.millions))
-        builders = {"AdamW, unwrapped": partial(torch.optim.AdamW, list(model.parameters()))}
-        builders |= {name: partial(_wrapped, name, model) for name in OPTIMIZERS}
-        saves, loads = {}, {}
-        for name, build in builders.items():
-            step_once(optimizer := build())
-            saves[name] = partial(_save, model, optimizer, args.folder / name)
-            loads[name] = partial(_load, model, build, args.folder / name)
-        results = [medians(works, args.repeats) for works in (saves, loads)]
-        for name in builders:
-            cells = [(f"{t[name]:.2f}", f"{t[name] / t['AdamW, unwrapped']:.2f}") for t in results]
-            row(shape, name, *cells[0], *cells[1])
-            if dist.get_rank() == 0:
-                shutil.rmtree(args.folder / name)
-
-
 def step(args: argparse.Namespace) -> None:
     table("One step, ms", "model", "optimizer", "wrapped", "unwrapped", "overhead")
-    for shape, millions in (("transformer", args.millions // 8), ("tiny", args.millions // 25)):
+    for shape, millions in (("transformer", args.sizes[0]), ("tiny", args.sizes[0] // 4)):
         sharded = list(shard(build_model(shape, millions)).parameters())
         plain = [nn.Parameter(param.to_local().detach()) for param in sharded]
-        give_gradients(sharded)
         for param, twin in zip(plain, sharded, strict=True):
+            twin.grad = twin.detach() * 1e-3
             param.grad = twin.grad.to_local()
         cases = [(name, name, plain) for name in ("torch AdamW", "torchao 8-bit")]
         cases += [("bitsandbytes 8-bit", "bitsandbytes 8-bit", plain)]
@@ -137,9 +96,9 @@ def memory(args: argparse.Namespace) -> None:
     columns = ("device, save", "device, load", "host, save", "fp32 moments", "torchao's dequantize")
     table("Peak memory of one rank, MiB", "optimizer", "parameters", *columns)
     for name in list(OPTIMIZERS)[1:]:
-        for millions in (args.millions // 4, args.millions):
+        for millions in args.sizes:
             model = shard(build_model("huge", millions))
-            step_once(optimizer := _wrapped(name, model))
+            optimizer = with_state(_wrapped(name, model))
             host = peak_host_bytes(optimizer.state_dict)
             with mock.patch.object(moments, "CPU_CHUNK", moments.ACCELERATOR_CHUNK):
                 save = peak_device_bytes(optimizer.state_dict)
@@ -172,11 +131,10 @@ def fsdp1_memory(args: argparse.Namespace) -> None:
         "sharded": (fsdp.StateDictType.SHARDED_STATE_DICT, fsdp.ShardedOptimStateDictConfig),
         "full": (fsdp.StateDictType.FULL_STATE_DICT, fsdp.FullOptimStateDictConfig),
     }
-    device = torch.device("cpu") if DEVICE == "cpu" else torch.cuda.current_device()
     for units, policy in (("one per layer", ModuleWrapPolicy([Layer])), ("one", None)):
-        module = build_model("transformer", args.millions)
+        module = build_model("transformer", args.sizes[1])
         unit = 4 * sum(p.numel() for p in (module[0] if policy else module).parameters())
-        model = FSDP(module, auto_wrap_policy=policy, use_orig_params=True, device_id=device)
+        model = shard_flat(module, policy)
         optimizer = _wrapped("bitsandbytes 8-bit", model)
         model(torch.zeros(1, device=DEVICE)).backward()
         optimizer.step()

@@ -1,9 +1,9 @@
 """A save and a load through each framework, beside plain AdamW without this package."""
 
 import argparse
+import itertools
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,23 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
-from harness import DEVICE, OPTIMIZERS, Layer, build_model, medians, row, shard, table
+from harness import (
+    DEVICE,
+    OPTIMIZERS,
+    RESULT_COLUMNS,
+    Layer,
+    Result,
+    build_model,
+    contest,
+    emptied,
+    raw_io,
+    result_cells,
+    row,
+    shard,
+    size_of,
+    table,
+    wait,
+)
 from lightning.fabric import strategies as stock_fabric
 from lightning.pytorch import strategies as stock_lightning
 from torch import nn
@@ -41,15 +57,23 @@ class Case:
     def is_ours(self) -> bool:
         return self.name != "torch AdamW"
 
+    @property
+    def state_dict_type(self) -> str:
+        return "FULL_STATE_DICT" if self.files == "full" else "SHARDED_STATE_DICT"
+
+    @property
+    def options(self) -> dict[str, bool]:
+        return {"packed": True} if self.files == "packed" else {}
+
     def optimizer(self, params: Any) -> Any:
         optimizer = OPTIMIZERS[self.name](params)
-        return make_fsdp_checkpointable(optimizer) if self.is_ours else optimizer
+        return make_fsdp_checkpointable(optimizer, **self.options) if self.is_ours else optimizer
 
 
 def _accelerate(case: Case) -> SaveAndLoad:
     plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=case.version,
-        state_dict_type=f"{case.files.upper()}_STATE_DICT",
+        state_dict_type=case.state_dict_type,
         auto_wrap_policy="transformer_based_wrap",
         transformer_cls_names_to_wrap=["Layer"],
         **({"use_orig_params": True, "sync_module_states": False} if case.version == 1 else {}),
@@ -71,7 +95,7 @@ def _trainer(case: Case) -> SaveAndLoad:
         def compute_loss(self, model: nn.Module, inputs: Any, **kwargs: Any) -> torch.Tensor:
             return model(inputs["x"]).sum()
 
-    config = {"version": case.version, "state_dict_type": f"{case.files.upper()}_STATE_DICT"}
+    config = {"version": case.version, "state_dict_type": case.state_dict_type}
     config |= {"transformer_layer_cls_to_wrap": "Layer", "sync_module_states": False}
     args = transformers.TrainingArguments(
         case.folder,
@@ -99,7 +123,7 @@ def _strategy(case: Case, ours: Any, stock: Any, *args: Any) -> Any:
         kind = ours.LowBitFSDPStrategy if case.is_ours else type("Stock", (stock.FSDPStrategy,), {})
         return kind(auto_wrap_policy={Layer}, state_dict_type=case.files)
     kind = ours.LowBitModelParallelStrategy if case.is_ours else stock.ModelParallelStrategy
-    return kind(*args, dist.get_world_size(), 1, case.files == "sharded")
+    return kind(*args, dist.get_world_size(), 1, case.files != "full", **case.options)
 
 
 def _lightning(case: Case) -> SaveAndLoad:
@@ -148,29 +172,46 @@ FRAMEWORKS = {
     "Lightning": _lightning,
     "Fabric": _fabric,
 }
-NAMES = ("torch AdamW", "torchao 8-bit", "bitsandbytes 8-bit")
+FILES = {
+    "transformer": [(2, "packed"), (2, "sharded"), (2, "full"), (1, "sharded"), (1, "full")],
+    "huge": [(2, "packed"), (2, "sharded")],
+    "tiny": [(2, "packed"), (2, "sharded")],
+}
+
+
+def _jobs(
+    args: argparse.Namespace, set_up: Any, version: int, files: str, shape: str, size: int
+) -> list[Result]:
+    root, works = emptied(args.folder), {}
+    for name, kind, own_files in (
+        ("ours", "bitsandbytes 8-bit", files),
+        ("AdamW", "torch AdamW", files.replace("packed", "sharded")),
+    ):
+        os.environ["ACCELERATE_USE_FSDP"] = "false"
+        AcceleratorState._reset_state(reset_partial_state=True)
+        case = Case(version, own_files, kind, build_model(shape, size), emptied(root / name))
+        works[name] = set_up(case)
+
+    def raw(mode: str) -> Any:
+        wait()
+        return raw_io(root / "raw", size_of(root / "ours"), mode)
+
+    return [
+        contest(ours, {"AdamW": peer}, partial(raw, mode), args.repeats, before)
+        for ours, peer, mode, before in zip(
+            *works.values(), ("wb", "rb"), (lambda name: emptied(root / name), str), strict=True
+        )
+    ]
 
 
 def frameworks(args: argparse.Namespace) -> None:
     if DEVICE == "cpu":
         allow_fsdp_on_the_cpu()
     logging.disable(logging.WARNING)
-    columns = [f"{job}, {x}" for job in ("save", "load") for x in ("AdamW, s", "torchao", "bnb")]
-    table("Weights and optimizer through each framework", "framework", "files", *columns)
-    for title, set_up in FRAMEWORKS.items():
-        for version, files in ((2, "sharded"), (2, "full"), (1, "sharded"), (1, "full")):
-            saves, loads = {}, {}
-            for name in NAMES:
-                os.environ["ACCELERATE_USE_FSDP"] = "false"
-                AcceleratorState._reset_state(reset_partial_state=True)
-                model, folder = build_model("transformer", args.millions // 4), args.folder / name
-                folder.mkdir(parents=True, exist_ok=True)
-                saves[name], loads[name] = set_up(Case(version, files, name, model, folder))
-            cells = []
-            for works in (saves, loads):
-                peer, *ours = medians(works, args.repeats).values()
-                cells += [f"{peer:.2f}", *(f"{time / peer:.2f}x" for time in ours)]
-            row(title, f"FSDP{version} {files}", *cells)
-            if dist.get_rank() == 0:
-                shutil.rmtree(args.folder)
-            dist.barrier()
+    table("Frameworks", "route", "model", "job", *RESULT_COLUMNS)
+    for (framework, set_up), shape in itertools.product(FRAMEWORKS.items(), args.shapes):
+        for version, files in FILES[shape]:
+            if args.match in (title := f"{framework}, FSDP{version} {files}"):
+                small, large = (_jobs(args, set_up, version, files, shape, n) for n in args.sizes)
+                for job, *results in zip(("save", "load"), small, large, strict=True):
+                    row(title, shape, job, *result_cells(*results))

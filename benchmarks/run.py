@@ -6,23 +6,27 @@ import os
 import warnings
 from pathlib import Path
 
+import commands
 import core
 import frameworks
-import packed
+import routes
 import torch
 import torch.distributed as dist
-from harness import DEVICE
+from harness import DEVICE, OPTIMIZERS, SHAPES, emptied
 
 BENCHMARKS = {
     function.__name__: function
     for function in (
+        routes.packed,
+        routes.stall,
+        routes.stock,
+        frameworks.frameworks,
+        commands.commands,
+        commands.start_up,
         core.codecs,
-        core.stock_dcp,
         core.step,
         core.memory,
         core.fsdp1_memory,
-        frameworks.frameworks,
-        packed.packed,
     )
 }
 
@@ -31,9 +35,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--millions", type=int, default=1000 if DEVICE == "cuda" else 100)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="torchao 8-bit")
+    parser.add_argument("--match", default="", help="only the routes with this in their name")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("checkpoints/benchmark"))
     args = parser.parse_args()
+    args.sizes, args.device = (max(args.millions // 10, 1), args.millions), DEVICE
+    args.folder /= "scratch"  # which is emptied again and again
 
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler is our memory gauge
     warnings.simplefilter("ignore")
@@ -46,6 +55,7 @@ def main() -> None:
     gc.freeze()  # or each collection between two timings would walk through all of torch
     for name in args.only:
         BENCHMARKS[name](args)
+    emptied(args.folder)
     dist.destroy_process_group()
 
 

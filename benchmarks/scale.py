@@ -1,14 +1,17 @@
-"""Plans a packed save of a 70B model on 1,024 ranks, and its load on 768, in one process.
+"""Plans a packed save and its loads on 8 to 4,096 ranks, in one process.
 
-The model is a real FSDP2 one, of which this process holds one rank's shards, on a fake process
-group. It runs the real planners, and plays the coordinator with that rank's plan in every place.
+The model has the 722 tensors of a 70B Llama, made narrow so that an eighth of it fits in memory. It
+is a real FSDP2 one, of which this process holds one rank's shards, on a fake process group. It runs
+the real planners, and plays the coordinator with that rank's plan in every place.
 """
 
 import argparse
+import gc
 import pickle
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +28,17 @@ from fsdp_lowbit_state.packed import manifest, saving
 from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.loading import PackedLoadPlanner
 
+Figures = Iterator[tuple[str, str]]
 
-def llama_70b(rank: int, ranks: int, layers: int) -> Callable[[], State]:
+
+def narrow_llama(rank: int, ranks: int, layers: int) -> Callable[[], State]:
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
-    shapes = [(8192, 8192)] * 2 + [(1024, 8192)] * 2 + [(28672, 8192)] * 2 + [(8192, 28672)]
     with torch.device("meta"):
-        parts = [nn.Embedding(131072, 8192) for _ in range(2)]
+        parts: list[nn.Module] = [nn.Embedding(131072, 4) for _ in range(2)]
         for _ in range(layers):
-            linears = (nn.Linear(columns, rows, bias=False) for rows, columns in shapes)
+            linears = (nn.Linear(4, rows, bias=False) for rows in [8192] * 5 + [28672] * 2)
             parts.append(nn.Sequential(*linears, nn.RMSNorm(8192), nn.RMSNorm(8192)))
     model = nn.Sequential(*parts)
     mesh = init_device_mesh("cpu", (ranks,))
@@ -49,11 +53,11 @@ def llama_70b(rank: int, ranks: int, layers: int) -> Callable[[], State]:
     return lambda: State.of(model, optimizer, None, None, "all", range(ranks))
 
 
-def timed(title: str, work: Callable[[], Any]) -> Any:
+def timed(work: Callable[[], Any]) -> tuple[Any, str]:
+    gc.collect()
     start = time.perf_counter()
     result = work()
-    print(f"| {title} | {time.perf_counter() - start:.2f} |", flush=True)
-    return result
+    return result, f"{time.perf_counter() - start:.2f}"
 
 
 def sent(plans: list[Any]) -> list[Any]:
@@ -61,14 +65,14 @@ def sent(plans: list[Any]) -> list[Any]:
     return [pickle.loads(pickle.dumps(plan)) for plan in plans]
 
 
-def plan_a_save(folder: Path, ranks: int, layers: int) -> None:
-    state = llama_70b(0, ranks, layers)
+def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
+    state = narrow_llama(0, ranks, layers)
     planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
     writer = saving.PackedWriter(folder, planner)
     writer.set_up_storage_writer(True)
-    plan = timed(
-        "save: own plan", lambda: planner.set_up_planner({}) or planner.create_local_plan()
-    )
+    plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
+    yield "save: a rank's plan, s", taken
+    yield "save: its message, KB", f"{len(pickle.dumps(plan)) / 1000:.0f}"
 
     description, plans = plan.planner_data, []
     for rank in range(ranks):  # the key of a sample ends in the index of its piece
@@ -78,32 +82,42 @@ def plan_a_save(folder: Path, ranks: int, layers: int) -> None:
     def coordinate() -> Any:
         return sent(writer.prepare_global_plan(planner.create_global_plan(sent(plans))[0]))[0]
 
-    plan = timed("save: coordinator's plan", coordinate)
-    plan = timed("save: finding what to write", lambda: planner.finish_plan(plan))
+    plan, taken = timed(coordinate)
+    yield "save: the coordinator's plan, s", taken
+    plan, taken = timed(lambda: planner.finish_plan(plan))
+    yield "save: a rank finds what to write, s", taken
     # Every rank's shards have the same shapes, so one rank's files do for all.
     results = writer.write_data(plan, planner).value()
-    timed("save: coordinator's commit", lambda: writer.finish(None, sent([results] * ranks)))
+    yield "save: the commit, s", timed(lambda: writer.finish(None, sent([results] * ranks)))[1]
+    writer.close()
+    yield "the manifest, KB", f"{(folder / manifest.NAME).stat().st_size / 1000:.0f}"
 
 
-def plan_a_load(folder: Path, rank: int, ranks: int, layers: int) -> None:
-    planner = PackedLoadPlanner(folder, llama_70b(rank, ranks, layers), rank, ranks)
-    title = f"load: own plan, rank {rank}"
-    plan = timed(title, lambda: planner.set_up_planner({}) or planner.create_local_plan())
-    if rank == 0:
-        timed("load: coordinator's plan", lambda: planner.create_global_plan(sent([plan] * ranks)))
+def plan_a_load(folder: Path, ranks: int, layers: int, title: str) -> Figures:
+    planner = PackedLoadPlanner(folder, narrow_llama(ranks // 3, ranks, layers), ranks // 3, ranks)
+    plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
+    yield f"load on {title}: a rank's plan, s", taken
+    _, taken = timed(lambda: planner.create_global_plan(sent([plan] * ranks)))
+    yield f"load on {title}: the coordinator's plan, s", taken
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=1024, help="a power of two, up to 1024")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 512, 4096])
     parser.add_argument("--layers", type=int, default=80)
     args = parser.parse_args()
-    print("| step | seconds |\n| --- | --- |")
-    with tempfile.TemporaryDirectory() as name:
-        plan_a_save(Path(name), args.ranks, args.layers)
-        for rank in (0, args.ranks // 3):
-            plan_a_load(Path(name), rank, args.ranks * 3 // 4, args.layers)
-        print(f"\nThe manifest has {Path(name, manifest.NAME).stat().st_size} bytes.")
+    gc.disable()  # as `save` and `load` do
+    rows = defaultdict(list, {"ranks": args.ranks, "---": ["---"] * len(args.ranks)})
+    for ranks in args.ranks:
+        with tempfile.TemporaryDirectory() as name:
+            for title, figure in (
+                *plan_a_save(Path(name), ranks, args.layers),
+                *plan_a_load(Path(name), ranks, args.layers, "as many"),
+                *plan_a_load(Path(name), ranks * 3 // 4, args.layers, "3/4 as many"),
+            ):
+                rows[title].append(figure)
+    for title, cells in rows.items():
+        print("| " + " | ".join(map(str, [title, *cells])) + " |")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fsdp_lowbit_state.packed.api import LoadReport, async_save, latest, load, save
     from fsdp_lowbit_state.packed.reader import PackedReader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adapter",
     "CheckpointError",

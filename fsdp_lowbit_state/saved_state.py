@@ -148,6 +148,9 @@ def read_entry(
         with _remedy(_DAMAGED):
             values = native.bnb_moments(flat, saved_by, param.device)
 
+    if "foreach" in saved_group:  # torch's own Adam carries masters along, but never updates them
+        values.pop(MASTER, None)
+
     names = algorithm.moment_names(live_group)
     check_names(set(values), names, algorithm)
     step = read_step(saved.get("step", saved_group.get("step") if algorithm.counts_steps else 1))

@@ -216,6 +216,17 @@ def _a_master_that_the_user_sets_is_kept(folder):
     assert torch.equal(_state(loading)[MASTER], master)
 
 
+def _masters_that_plain_adamw_has_carried_along_are_passed_over(folder):
+    model, optimizer = _train(*_build(master_weights=True))
+    adam = torch.optim.AdamW(model.parameters())
+    adam.load_state_dict(optimizer.state_dict())
+    adam.param_groups[0]["lr"] = 0.1
+    _train(model, adam, 3)
+    assert MASTER in _state(adam)
+    optimizer.load_state_dict(adam.state_dict())
+    assert torch.equal(_state(optimizer)[MASTER], model[0].float())
+
+
 def _the_master_of_an_fp32_parameter_is_the_parameter(folder):
     model, optimizer = _train(*_build(dtype=FP32, master_weights=True))
     assert not torch.equal(optimizer.state[model[0]][MASTER], model[0])
@@ -325,6 +336,7 @@ def _check_on_one_rank(folder):
         _masters_survive_ties_and_either_order,
         _missing_masters_follow_weights_that_are_loaded_later,
         _a_master_that_the_user_sets_is_kept,
+        _masters_that_plain_adamw_has_carried_along_are_passed_over,
         _the_master_of_an_fp32_parameter_is_the_parameter,
         _scales_are_recovered,
         _second_moments_are_not_rounded_to_zero,

@@ -150,6 +150,10 @@ class _Builder:
                 return self.build(sizes)
             case ["__builtin__", "set"], (items,):
                 return set(self.build(items))
+            case ["omegaconf", _, "ListConfig"], _:  # as Hydra passes for the betas
+                return [
+                    self.build(node.state.get("_val", node)) for node in value.state["_content"]
+                ]
             case ["_codecs", "encode"], (str(text), "latin1"):
                 return text.encode("latin1")
             case ["numpy", _, "multiarray", "scalar"], (Opaque(args=[str(code), *_]), data):

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from fsdp_lowbit_state import algorithms, param_groups
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.dcp import METADATA
-from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source
+from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source, dotted
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import layout, manifest, threads
 from fsdp_lowbit_state.packed.layout import Box, Shape
@@ -41,14 +41,20 @@ class _Item(NamedTuple):
 
 def notes(source: Source) -> Iterator[str]:
     """What the program that loads the folder has to know."""
-    model, *optimizers = (repr(".".join(map(str, key))) for key in _keys(source))
+    model, *optimizers = (repr(dotted(key)) for key in _keys(source))
     weights = f", and the weights under {model}" if source.weights else ""
     yield f"The optimizer is under the key {' and '.join(optimizers)}{weights}."
-    if any(p.shape is None for one in source.optimizers for p in one.parameters.values()):
+    if not all(one.has_names for one in source.optimizers):
         yield (
-            "Some parameters have no state and no known shape. If they are trainable, load it with "
-            "DefaultLoadPlanner(allow_partial_load=True), into a new optimizer."
+            "Without names it does not fit a template from get_state_dict. Use the state_dict() of "
+            "an optimizer passed to make_fsdp_checkpointable, or convert it to packed instead."
         )
+    if unknown := [
+        n for one in source.optimizers for n, p in one.parameters.items() if p.shape is None
+    ]:
+        yield f"Take {unknown!r:.200} out of the template's state: they have none, and no shape."
+    if source.weights and any(path.suffix == ".safetensors" for path in source.files):
+        yield "A tied weight may be there under only one name. Take the others out of the template."
 
 
 def _keys(source: Source) -> list[Key]:
@@ -65,7 +71,7 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
 
     def add(start: Key, path: Any, value: Any) -> None:
         key = (*start, *path[1:])
-        name = ".".join(map(str, key))
+        name = dotted(key)
         metadata.planner_data[name] = key
         if isinstance(value, torch.Tensor):
             value = SavedTensor.of(value)
@@ -108,9 +114,13 @@ def _is_tensor(value: Any) -> bool:
 def _state_dict(optimizer: SavedOptimizer) -> dict[str, Any]:
     """DCP loads by the keys of a template, so all that any template has must be there."""
     state_dict = optimizer.state_dict()
+    # torch's flags would say that its Adam had saved the masters, and so that they are stale.
+    has_masters = any(algorithms.MASTER in p.moments for p in optimizer.parameters.values())
     for group in state_dict["param_groups"]:
-        if optimizer.algorithm == algorithms.ADAM:
+        if optimizer.algorithm == algorithms.ADAM and not has_masters:
             group.update(_ADAM_FLAGS | group)
+        if optimizer.has_names:
+            group["param_names"] = group["params"]
         names = optimizer.algorithm.moment_names(group) if optimizer.algorithm else ()
         for name in group["params"]:
             shape = optimizer.parameters[name].shape

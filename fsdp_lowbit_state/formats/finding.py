@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from fsdp_lowbit_state import names
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import (
     colossalai,
@@ -15,6 +15,7 @@ from fsdp_lowbit_state.formats import (
     masters,
     megatron,
     packed,
+    pairing,
     torch_file,
 )
 from fsdp_lowbit_state.formats.source import Source
@@ -23,6 +24,7 @@ from fsdp_lowbit_state.packed.datafile import reading
 
 _MAX_DEPTH = 4  # as in lightning_logs/version_0/checkpoints/last.ckpt
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar")
+_LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # a checkpoint, even if it is empty
 
 
@@ -41,8 +43,10 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Source:
         source = read()
     if found != given:
         source.notes.insert(0, f"This is the newest checkpoint under {str(given)!r}.")
-    _add_shapes(source)
-    if source.obstacle is None:
+    if not source.keeps_keys and source.format != "packed":
+        pairing.unwrap_names(source)
+    pairing.pair(source)
+    if not source.has_buckets:
         masters.rebuild(source)
     return source
 
@@ -57,11 +61,14 @@ def _reader(path: Path) -> Callable[[], Source] | None:
     if any(map(manifest.OWN_FILE.fullmatch, files)) or manifest.is_ours(path):
         return functools.partial(packed.read, path)
     if dcp.METADATA in files or any(name.endswith(".distcp") for name in files):
-        is_megatron = megatron.COMMON in files or "metadata.json" in files
-        return functools.partial(megatron.read if is_megatron else dcp.read, path)
-    if indices := sorted(path.glob(colossalai.INDEX)):
+        return functools.partial(megatron.read if megatron.COMMON in files else dcp.read, path)
+    if len(indices := sorted(path.glob(colossalai.INDEX))) > 1:
+        raise _several(path, indices)
+    if indices:
         return functools.partial(colossalai.read, indices[0])
-    return functools.partial(frameworks.read, path) if frameworks.recognises(path) else None
+    # A run's folder may have an optimizer.pt of its own, such as one that was converted.
+    is_step = frameworks.recognises(path) and not any(map(_STEP_FOLDER.fullmatch, files))
+    return functools.partial(frameworks.read, path) if is_step else None
 
 
 def _newest(root: Path) -> Path:
@@ -80,15 +87,22 @@ def _newest(root: Path) -> Path:
         return max(found, key=manifest.commit_time)
 
     # Times do not survive copying, so we go by numbers, where nothing else tells the paths apart.
-    parts = {path: re.split(r"(\d+)", str(path.relative_to(root))) for path in found}
-    newest = max(found, key=lambda p: [int(x) if i % 2 else x for i, x in enumerate(parts[p])])
-    is_last = newest.name == "last.ckpt"
-    if len({tuple(parts[p][::2]) for p in found if not is_last or p.name == newest.name}) > 1:
-        listed = ", ".join(repr(str(path)) for path in found[:8])
-        raise UnknownFormatError(
-            f"{str(root)!r} holds several checkpoints, such as {listed}. Give one."
-        )
-    return newest
+    def parts(path: Path) -> list[Any]:
+        text = str(path.relative_to(root)).replace("last.ckpt", "last-v0.ckpt")
+        return [int(x) if index % 2 else x for index, x in enumerate(re.split(r"(\d+)", text))]
+
+    has_last = {path.parent for path in found if _LAST.fullmatch(path.name)}
+    found = [path for path in found if path.parent not in has_last or _LAST.fullmatch(path.name)]
+    if len({tuple(parts(path)[::2]) for path in found}) > 1:
+        raise _several(root, found)
+    return max(found, key=parts)
+
+
+def _several(root: Path, found: list[Path]) -> UnknownFormatError:
+    listed = ", ".join(repr(str(path)) for path in found[:8])
+    return UnknownFormatError(
+        f"{str(root)!r} holds several checkpoints, such as {listed}. Give one."
+    )
 
 
 def _candidates(folder: Path, depth: int) -> Iterator[Path]:
@@ -101,14 +115,3 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
             yield path
         else:
             yield from _candidates(path, depth - 1)
-
-
-def _add_shapes(source: Source) -> None:
-    weights = {names.canonical(name): x for name, x in source.weight_tensors().items()}
-    for optimizer in source.optimizers:
-        for name, parameter in optimizer.parameters.items():
-            like = weights.get(names.canonical(name)) if isinstance(name, str) else None
-            if parameter.shape is None and (
-                like := like or next(iter(parameter.moments.values()), None)
-            ):
-                parameter.shape = like.shape

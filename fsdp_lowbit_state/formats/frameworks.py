@@ -1,5 +1,6 @@
 """Reads one checkpoint folder of accelerate or Trainer, whose parts are files and folders."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -14,13 +15,13 @@ from fsdp_lowbit_state.packed import datafile, layout, manifest
 
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?(_rank\d+)?(\.bin|\.pt)?")
 _MODEL_FOLDER = re.compile(r"pytorch_model_fsdp_\d+")
-_SHARDS = r"(-\d+-of-\d+)?"
-# In order of preference: FSDP's own files have the names that the optimizer's state has.
+_SHARD = re.compile(r"-\d+-of-(\d+)")
+# For one model, in order of preference: FSDP's own files have the names that the optimizer has.
 _WEIGHTS = (
-    r"pytorch_model_fsdp_0",
-    r"pytorch_model_fsdp\.bin",
-    rf"model{_SHARDS}\.safetensors",
-    rf"pytorch_model{_SHARDS}\.bin",
+    r"pytorch_model_fsdp_{number}",
+    r"pytorch_model_fsdp{suffix}\.bin",
+    r"model{suffix}(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    r"pytorch_model{suffix}(-\d+-of-\d+)?\.bin(\.index\.json)?",
 )
 _MARKS = re.compile(
     r"optimizer(_\d+(_rank\d+)?\.bin|_\d+|\.bin|\.pt)|pytorch_model_fsdp(_\d+|\.bin)"
@@ -48,10 +49,8 @@ def read(folder: Path) -> Source:
             "save_only_model=True. Resume from an earlier checkpoint, or from the weights alone."
         )
 
-    found = ([p for p in paths if re.fullmatch(pattern, p.name)] for pattern in _WEIGHTS)
-    for path in () if source.weights else next(filter(None, found), ()):
-        source.weights |= _weights(source, path)
-        parts.append(path)
+    if not folders:
+        parts += _add_models(source, paths)
     framework = "Trainer" if (folder / "trainer_state.json").exists() else "accelerate"
     source.format = f"{framework}, {' and '.join(dict.fromkeys(formats))}"
     ranks = sum(bool(re.fullmatch(r"(random_states|rng_state)(_\d+)?\.p..", p.name)) for p in paths)
@@ -66,6 +65,8 @@ def _add_part(source: Source, path: Path) -> str:
         for optimizer in part.optimizers:
             optimizer.key = (path.name, *optimizer.key)
         source.optimizers += part.optimizers
+        if source.weights:
+            source.others[path.name,] = source.models[path.name,] = part.weights
         source.weights = source.weights or part.weights
         for field in ("files", "checks", "notes"):
             getattr(source, field).extend(getattr(part, field))
@@ -83,6 +84,29 @@ def _add_part(source: Source, path: Path) -> str:
     source.files.append(path)
     state_dicts.add(source, archive.load(path), (path.stem,))
     return "torch"
+
+
+def _add_models(source: Source, paths: list[Path]) -> list[Path]:
+    """Return the paths that were read. The first model is the weights, and the rest are others."""
+    models = {("adapter_model",): [path for path in paths if path.stem == "adapter_model"]}
+    for number in itertools.count():
+        patterns = (x.format(number=number, suffix=f"_{number}" * bool(number)) for x in _WEIGHTS)
+        found = ([path for path in paths if re.fullmatch(x, path.name)] for x in patterns)
+        if not (own := next(filter(None, found), None)):
+            break
+        models[f"model_{number}" if number else "model",] = own
+    for key, own in models.items():
+        files = [path for path in own if path.suffix != ".json"]
+        counts = {int(shard[1]) for path in files if (shard := _SHARD.search(path.name))}
+        if (own and not files) or counts - {len(files)}:
+            raise CheckpointError(f"{str(source.path)!r} lacks some of the files of its weights.")
+        if weights := {k: v for path in files for k, v in _weights(source, path).items()}:
+            source.models[key] = weights
+            if key == source.weights_key:
+                source.weights = weights
+            else:
+                source.others[key] = weights
+    return [path for own in models.values() for path in own]
 
 
 def _weights(source: Source, path: Path) -> dict[str, Any]:

@@ -5,14 +5,19 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state import names
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats.source import Source
+from fsdp_lowbit_state.formats.source import Problem, Source
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout
 
+_NO_WEIGHTS = Problem(
+    "Its master weights are remainders, which mean nothing without bf16 weights of the same names",
+    "Load it and the model into FusedAdam(store_param_remainders=True), then call "
+    "make_fsdp_checkpointable and save again.",
+    is_error=False,
+)
 _SHIFTED = (
     "Master weights do not match the model's, so the optimizer's state is that of other elements. "
     "Megatron-Core before 0.20.1 shifts it when it saves padded buckets as fully_reshardable. "
@@ -33,11 +38,8 @@ class _Master(Moment):
         is_whole = not (values[:64].frac().any() or values.frac().any())
         if self._weights is None:
             # A new bias or gain is whole numbers too.
-            if is_whole and (not self.dtype.is_floating_point or values.abs().max() > 1):
-                raise CheckpointError(
-                    "The master weights are remainders, which mean nothing without the bf16 "
-                    "weights of the same names. Give the checkpoint that has the model too."
-                )
+            if is_whole and self.dtype.is_floating_point and values.abs().max() > 1:
+                raise CheckpointError(str(_NO_WEIGHTS))
             return values
         weights = self._weights.read(start, stop)
         if (
@@ -56,14 +58,15 @@ class _Master(Moment):
 
 
 def rebuild(source: Source) -> None:
-    weights = {names.canonical(name): x for name, x in source.weight_tensors().items()}
     for optimizer in source.optimizers:
-        for name, parameter in optimizer.parameters.items():
-            if saved := parameter.moments.get(MASTER):
-                own = weights.get(names.canonical(str(name)))
-                own = own if own and own.shape == saved.shape else None
-                master = _Master(saved, own, is_checked=source.format == "megatron")
-                parameter.moments[MASTER] = _tensor(master, saved)
+        for parameter in optimizer.parameters.values():
+            if not (saved := parameter.moments.get(MASTER)):
+                continue
+            weight = parameter.weight if parameter.shape == saved.shape else None
+            if weight is None and saved.dtype == torch.int16:
+                source.obstacle = _NO_WEIGHTS
+            master = _Master(saved, weight, is_checked=source.format == "megatron")
+            parameter.moments[MASTER] = _tensor(master, saved)
 
 
 def _tensor(master: _Master, saved: SavedTensor) -> SavedTensor:

@@ -10,6 +10,7 @@ from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.formats import archive, dcp, state_dicts, trees
 from fsdp_lowbit_state.formats.source import Name, Problem, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.param_groups import TORCH_FLAGS
 
 COMMON = "common.pt"
 _NAMED = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
@@ -44,7 +45,7 @@ def read(folder: Path) -> Source:
         elif bucket := _BUCKET.fullmatch(key):
             number = buckets.setdefault(bucket[1], len(buckets))
             state[number][_FIELDS.get(bucket[2], bucket[2])] = value
-            source.obstacle = _NAMELESS
+            source.obstacle, source.has_buckets = _NAMELESS, True
         elif named := _NAMED.fullmatch(key):
             state[named[2]][_FIELDS.get(named[1], named[1])] = value
         else:
@@ -53,7 +54,9 @@ def read(folder: Path) -> Source:
     # The optimizer's own part, which has the step, is in one place or the other.
     own = [common.pop("optimizer", None), objects]
     groups: list[Any] = [
-        dict(group, params=[]) for node in _values(own, "param_groups") for group in node
+        {key: value for key, value in group.items() if key not in TORCH_FLAGS} | {"params": []}
+        for node in _values(own, "param_groups")
+        for group in node
     ]
     if state and groups:
         steps = [*_values(own, "common_step"), *_values(own, "step")]

@@ -30,11 +30,6 @@ def read(folder: Path) -> Source:
     source.weights |= {alias: source.weights[name] for alias, name in ties.items()}
     source.optimizers = _optimizers(checkpoint)
     _add_objects(source, checkpoint)
-    if any(isinstance(e.layout, layout.Flat) for s in saved.sections.values() for e in s.values()):
-        source.notes.append(
-            "FSDP1 may have had the parameters in another order than the model has, so load a "
-            "converted file by name, with set_optimizer_state_dict."
-        )
     return source
 
 

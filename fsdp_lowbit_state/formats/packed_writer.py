@@ -15,7 +15,7 @@ import fsdp_lowbit_state
 from fsdp_lowbit_state import param_groups
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, dotted
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.moments import PlainMoment, QuantizedMoment
 from fsdp_lowbit_state.packed import datafile, layout, manifest, records, threads, values
@@ -47,7 +47,7 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
     for index, optimizer in enumerate(source.optimizers):
         plan.add_optimizer(index, optimizer)
     for key, value in source.others.items():
-        plan.add_object("extra/" + ".".join(map(str, key)), value)
+        plan.add_object("extra/" + dotted(key), value)
 
     plan.manifest.topology = [f"converted from {source.format}", *source.topology]
     plan.manifest.versions = {"fsdp_lowbit_state": fsdp_lowbit_state.__version__}

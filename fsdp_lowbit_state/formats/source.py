@@ -17,6 +17,10 @@ Name = str | int  # of a parameter, or its number where the checkpoint has no na
 EARLIER = "Resume from an earlier checkpoint."
 
 
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
 @dataclass(frozen=True)
 class Problem:
     """Something that is wrong with a checkpoint or, unless ``is_error``, that may be.
@@ -47,6 +51,7 @@ class Parameter:
     moments: dict[str, SavedTensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
     shape: Shape | None = None  # if the checkpoint says
+    weight: SavedTensor | None = None
 
     def portable(self) -> dict[str, Any]:
         step = {} if self.step is None else {"step": torch.tensor(float(self.step), device="cpu")}
@@ -63,6 +68,7 @@ class SavedOptimizer:
         algorithm: None if no adapter has one with these moments.
         groups: Settings, and the names of the parameters under ``params``.
         parameters: All that the groups list, in their order.
+        model_key: Of the model whose weights fit its state best, if there is any.
     """
 
     key: Key
@@ -70,10 +76,11 @@ class SavedOptimizer:
     algorithm: Algorithm | None
     groups: list[dict[str, Any]]
     parameters: dict[Name, Parameter]
+    model_key: Key | None = None
 
     @property
     def label(self) -> str:
-        return ".".join(map(str, self.key)) or "optimizer"
+        return dotted(self.key) or "optimizer"
 
     @property
     def has_names(self) -> bool:
@@ -101,10 +108,12 @@ class Source:
     Attributes:
         files: All that it consists of.
         weights: The model's state dict, or nothing.
+        models: Each dict of tensors that may be a model, whether the weights or among the others.
         others: The remaining entries, such as a scheduler's state.
         checks: Verify the checksums that reading all the tensors does not.
         keeps_keys: Whether a conversion to DCP puts everything under the keys that it has here.
         unread: Files beside it that are of no concern here, such as random state.
+        has_buckets: Whether its "parameters" are flat buffers that each hold many.
         obstacle: Why it cannot be converted, though it may be sound.
         notes: What a user should know, though nothing is wrong.
     """
@@ -115,6 +124,7 @@ class Source:
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     weights: dict[str, Any] = field(default_factory=dict)
     weights_key: Key = ("model",)
+    models: dict[Key, dict[str, Any]] = field(default_factory=dict)
     others: dict[Key, Any] = field(default_factory=dict)
     world_size: int | None = None
     topology: list[str] = field(default_factory=list)
@@ -122,6 +132,7 @@ class Source:
     checks: list[Callable[[], object]] = field(default_factory=list)
     keeps_keys: bool = False
     unread: list[str] = field(default_factory=list)
+    has_buckets: bool = False
     obstacle: Problem | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fsdp_lowbit_state import algorithms, native, param_groups
+from fsdp_lowbit_state import algorithms, names, native, param_groups
 from fsdp_lowbit_state.algorithms import Algorithm
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import trees
@@ -20,12 +20,13 @@ from fsdp_lowbit_state.formats.source import (
     Problem,
     SavedOptimizer,
     Source,
+    dotted,
 )
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout
 
-_MODEL_KEY = re.compile(r"model|(^|\.)(state_dict|module|weights|net|network)$")
+_MODEL_KEY = re.compile(r"model(_state(_dict)?)?|state_dict|module|weights|net|network")
 
 ONE_RANK = Problem(
     "It holds only one rank's shard of the state",
@@ -33,22 +34,31 @@ ONE_RANK = Problem(
     "alone, or from the files that each rank saved on the same layout, and pass the optimizer to "
     "make_fsdp_checkpointable before the next save.",
 )
+_OBJECTS = Problem(
+    "A parameter group holds objects that only code could rebuild",
+    "Load it in the program that saved it, make them numbers or strings, and save again.",
+    is_error=False,
+)
 
 
 def add(source: Source, tree: Any, key: Key = ()) -> None:
     """Sort what ``tree`` holds into the optimizers, the weights and the others of ``source``."""
-    found = dict(_optimizers(tree, key))
+    found = dict(_optimizers(source, tree, key))
     source.optimizers += [_Reader(source).optimizer(*item) for item in found.items()]
-    taken = set(found)
-    if candidates := dict(_tensor_dicts(tree, key, taken)):
-        names = {name for optimizer in source.optimizers for name in optimizer.parameters}
-        scores = {
-            key: (bool(_MODEL_KEY.search(".".join(map(str, key)))), len(names & weights.keys()))
-            for key, weights in candidates.items()
-        }
-        if not source.weights and any(scores[best := max(scores, key=lambda key: scores[key])]):
-            source.weights, source.weights_key = candidates[best], best
-            taken.add(best)
+    taken, models = set(found), dict(_tensor_dicts(tree, key, set(found)))
+    source.models |= models
+    trained = {names.canonical(str(name)) for one in source.optimizers for name in one.parameters}
+
+    def likeness(key: Key) -> tuple[bool, int, bool]:
+        last = dotted(key[-1:])
+        known = len(trained.intersection(map(names.canonical, models[key])))
+        return bool(_MODEL_KEY.fullmatch(last)), known, "model" in last
+
+    if models and not source.weights and any(likeness(best := max(models, key=likeness))):
+        source.weights, source.weights_key = models[best], best
+        taken |= {(*best, name) for name in models[best]} if best == key else {best}
+        if sum(any(likeness(other)) for other in models) > 1:
+            source.notes.append(f"Of its several models, {dotted(best)!r} counts as the weights.")
     source.others |= _rest(tree, key, taken)
 
 
@@ -61,7 +71,7 @@ def require_optimizer(source: Source) -> Source:
     return source
 
 
-def _optimizers(node: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
+def _optimizers(source: Source, node: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
     if isinstance(node, dict):
         state = node.get("state")
         entries = state.values() if isinstance(state, dict) else ()
@@ -69,10 +79,11 @@ def _optimizers(node: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
             yield key, node
             return
         if any(isinstance(name, str) and name.startswith("param_groups.") for name in node):
+            source.notes.append("It is flattened, so groups that had equal settings are now one.")
             yield key, _regrouped(node)
             return
     for name, child in trees.children(node):
-        yield from _optimizers(child, (*key, name))
+        yield from _optimizers(source, child, (*key, name))
 
 
 def _is_entry(entry: Any) -> bool:
@@ -92,19 +103,25 @@ def _regrouped(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _tensor_dicts(node: Any, key: Key, taken: set[Key]) -> Iterator[tuple[Key, dict[str, Any]]]:
     if key in taken:
         return
-    values = [value for name, value in trees.children(node) if isinstance(name, str)]
-    is_leaf = not any(other[: len(key)] == key for other in taken)
-    if is_leaf and any(isinstance(value, SavedTensor) for value in values):
-        yield key, node
-        return
-    for name, child in trees.children(node):
-        yield from _tensor_dicts(child, (*key, name), taken)
+    tensors = {
+        name: value
+        for name, value in trees.children(node)
+        if isinstance(name, str) and isinstance(value, SavedTensor)
+    }
+    has_optimizer = any(other[: len(key)] == key for other in taken)
+    if tensors:  # torchtitan has the weights beside the optimizer, with no key of their own
+        yield key, tensors if has_optimizer else {str(name): x for name, x in node.items()}
+    if has_optimizer or not tensors:
+        for name, child in trees.children(node):
+            yield from _tensor_dicts(child, (*key, name), taken)
 
 
 def _rest(node: Any, key: Key, taken: set[Key]) -> dict[Key, Any]:
+    if key in taken:
+        return {}
     if not any(other[: len(key)] == key for other in taken):
         return {key: node}
-    children = () if key in taken else trees.children(node)
+    children = trees.children(node)
     return {k: v for name, child in children for k, v in _rest(child, (*key, name), taken).items()}
 
 
@@ -122,11 +139,12 @@ class _Reader:
         groups = [trees.with_numbers(dict(group)) for group in state_dict.get("param_groups", ())]
         parameters: dict[Name, Parameter] = {}
         for group in groups:
-            names = group.pop("param_names", None) or group["params"]
-            for name, saved_as in zip(names, group["params"], strict=True):
+            keys, given = group["params"], group.pop("param_names", None)
+            is_numbered = not all(isinstance(key, str) for key in keys)
+            group["params"] = list(given if given and is_numbered else keys)
+            for name, saved_as in zip(group["params"], keys, strict=True):
                 if name not in parameters:
                     parameters[name] = self._parameter(name, state.pop(str(saved_as), {}), group)
-            group["params"] = list(names)
 
         for name, entry in state.items():
             if isinstance(entry, dict) and (_is_entry(entry) or "step" in entry):
@@ -136,6 +154,8 @@ class _Reader:
         for name in state_dict.keys() - {"state", "param_groups"}:
             self._source.others[(*key, name)] = state_dict[name]
 
+        if not trees.is_plain(groups):
+            self._source.obstacle = _OBJECTS
         algorithm = self._algorithm or _algorithm_of(parameters, groups)
         for group in groups:
             if any(parameter.step is not None for parameter in parameters.values()):
@@ -188,6 +208,8 @@ def _algorithm_of(
     fields = {name for p in parameters.values() for name in (*p.moments, *p.scalars)}
     # Of torch's own optimizers we know only Adam, whose moments RAdam has too.
     is_other = any("foreach" in group and "amsgrad" not in group for group in groups)
+    # Others' Lion calls its one moment exp_avg.
+    is_other |= fields == {"exp_avg"} and not any("eps" in group for group in groups)
     return None if is_other else algorithms.with_moments(fields)
 
 

@@ -1,83 +1,12 @@
-"""One file of ``torch.save``: read as a checkpoint, and written a chunk at a time."""
+"""Reads one file of ``torch.save`` as a checkpoint."""
 
-import io
-import os
-import pickle
-import struct
-import zipfile
-from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from fsdp_lowbit_state.formats import archive, state_dicts
-from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor
-from fsdp_lowbit_state.packed import datafile, layout, threads
-
-_ALIGNMENT = 64  # of a tensor in the file, which `torch.load(mmap=True)` relies on
-_ZIP64_EXTRA_BYTES = 20
-_PADDING = struct.Struct("<2sH")
+from fsdp_lowbit_state.formats.source import Source
 
 
 def read(path: Path) -> Source:
     source = Source(path, "torch", [path])
     state_dicts.add(source, archive.load(path))
     return state_dicts.require_optimizer(source)
-
-
-def write(path: Path, optimizer: SavedOptimizer, advance: Callable[[int], object]) -> None:
-    """Write what ``torch.save`` would, without ever holding a whole tensor."""
-    pickler = _Pickler(pickled := io.BytesIO())
-    pickler.dump(optimizer.state_dict())
-    chunks = threads.ahead(
-        lambda job: job[0].read(*job[1]), ((x, r) for x in pickler.tensors for r in x.ranges())
-    )
-    with open(path, "xb") as file:
-        with zipfile.ZipFile(file, "w") as entries:
-            records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
-            for name, data in records.items():
-                entries.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-            for index, tensor in enumerate(pickler.tensors):
-                entry = _aligned(f"archive/data/{index}", file.tell())
-                with entries.open(entry, "w", force_zip64=True) as stream:
-                    for _, chunk in zip(tensor.ranges(), chunks, strict=False):
-                        stream.write(datafile.memory(data_bytes := datafile.as_bytes(chunk)))
-                        advance(len(data_bytes) // chunk.itemsize)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _aligned(name: str, offset: int) -> zipfile.ZipInfo:
-    entry = zipfile.ZipInfo(name)
-    start = offset + archive.LOCAL_HEADER.size + len(name) + _PADDING.size + _ZIP64_EXTRA_BYTES
-    entry.extra = _PADDING.pack(b"FB", -start % _ALIGNMENT) + bytes(-start % _ALIGNMENT)
-    return entry
-
-
-class _Storage(tuple[Any, ...]):
-    """The persistent identifier by which a tensor refers to its entry in the file."""
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
-        self.tensors: list[SavedTensor] = []
-
-    def persistent_id(self, value: Any) -> Any:
-        return tuple(value) if isinstance(value, _Storage) else None
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            value = SavedTensor.of(value)
-        if not isinstance(value, SavedTensor):
-            return NotImplemented
-        key = str(len(self.tensors))
-        self.tensors.append(value)
-        storage = _Storage(("storage", torch.UntypedStorage, key, "cpu", value.nbytes))
-        strides = layout.strides(layout.whole(value.shape))
-        rebuild = torch._utils._rebuild_tensor_v3
-        return rebuild, (storage, 0, value.shape, strides, False, OrderedDict(), value.dtype)

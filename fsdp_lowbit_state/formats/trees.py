@@ -27,7 +27,11 @@ def tensors(node: Any) -> list[SavedTensor]:
 
 def is_plain(node: Any) -> bool:
     """Whether it can be written again, which an object of some class cannot."""
-    return not any(isinstance(leaf, Opaque) for leaf in leaves(node))
+    if isinstance(node, dict):
+        return all(map(is_plain, node.items()))
+    if isinstance(node, list | tuple | set | frozenset):
+        return all(map(is_plain, node))
+    return not isinstance(node, Opaque)
 
 
 def with_tensors(node: Any, convert: Callable[[SavedTensor], Any] = SavedTensor.load) -> Any:

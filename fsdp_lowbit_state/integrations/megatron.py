@@ -78,7 +78,7 @@ def _unpadded_ranges(buffer: Any) -> dict[Tensor, tuple[int, int, int]]:
 
 
 _FIXES: dict[str, Callable[..., Any]] = {"_set_main_param_and_optimizer_states": _set_state}
-if VERSION < (0, 20):
+if VERSION[:3] < (0, 20, 1):
     _FIXES["sharded_param_state_fully_reshardable"] = _cut_into_parameters
 
 # A release from before one of these methods does not have its fault either.

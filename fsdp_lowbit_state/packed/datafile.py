@@ -156,34 +156,38 @@ class DataFile:
         """Return a range of an array's elements, on the host."""
         dtype = self.arrays[key].dtype
         values = torch.empty(stop - start, dtype=dtype, device="cpu")
-        out, first, last = as_bytes(values), start * dtype.itemsize, stop * dtype.itemsize
-        at = first
-        while at < last:
-            index, skipped = divmod(at, CHUNK_BYTES)
-            if size := 0 if skipped else (last - at) // CHUNK_BYTES * CHUNK_BYTES:
-                self._read_verified(key, at, out[at - first :][:size])
-            else:  # a chunk is verified whole, and kept, since the next range starts in it
-                size = len(part := _recent_chunk(self, key, index)[skipped:][: last - at])
-                out[at - first :][:size] = part
-            at += size
+        self._read_range(key, start * dtype.itemsize, as_bytes(values))
         return values
 
     def read_into(self, key: str, start: int, out: Tensor) -> None:
-        """Fill at most `SLICE_BYTES` on any device, from a chunk's start to a chunk's end."""
+        """Fill at most `SLICE_BYTES` on any device, with an array's bytes from ``start`` on."""
         if _is_direct(out):
-            self._read_verified(key, start, out)
+            self._read_range(key, start, out)
         else:
-            self._read_verified(key, start, staged := _staging(out))
+            self._read_range(key, start, staged := _staging(out))
             out.copy_(staged)
 
-    def _read_chunk(self, key: str, index: int) -> Tensor:
+    def _read_range(self, key: str, start: int, out: Tensor) -> None:
+        data, at = memory(out), start
+        if start + len(data) > self.arrays[key].nbytes:
+            raise self._damaged(f"{key!r} is too short")
+        while data:
+            index, skipped = divmod(at, CHUNK_BYTES)
+            is_last = at + len(data) == self.arrays[key].nbytes
+            if size := 0 if skipped else len(data) - (0 if is_last else len(data) % CHUNK_BYTES):
+                self._read_verified(key, at, data[:size])
+            else:  # a chunk is verified whole, and kept, since the next range starts in it
+                size = len(part := _recent_chunk(self, key, index)[skipped : skipped + len(data)])
+                data[:size] = part
+            data, at = data[size:], at + size
+
+    def _read_chunk(self, key: str, index: int) -> memoryview:
         size = min(CHUNK_BYTES, self.arrays[key].nbytes - index * CHUNK_BYTES)
-        chunk = torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._read_verified(key, index * CHUNK_BYTES, chunk)
+        self._read_verified(key, index * CHUNK_BYTES, chunk := memoryview(bytearray(size)))
         return chunk
 
-    def _read_verified(self, key: str, start: int, out: Tensor) -> None:
-        array, data = self.arrays[key], memory(out)
+    def _read_verified(self, key: str, start: int, data: memoryview) -> None:
+        array = self.arrays[key]
         with reading(self.path), open(self.path, "rb") as file:
             file.seek(array.offset + start)
             is_whole = file.readinto(data) == len(data)

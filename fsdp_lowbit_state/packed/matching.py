@@ -31,6 +31,7 @@ class Matcher:
             for section, entries in self._manifest.sections.items()
             for name in entries
         }
+        self._aliases = {names.canonical(k): v for k, v in self._manifest.aliases.items()}
         self.claimed: set[tuple[str, str]] = set()
 
     def shard(self, section: str, shard: Shard) -> list[Wanted]:
@@ -150,7 +151,7 @@ class Matcher:
         return found, skipped
 
     def _saved_name(self, section: str, name: str) -> str | None:
-        for candidate in (name, self._manifest.aliases.get(name, name)):
+        for candidate in (name, self._aliases.get(names.canonical(name), name)):
             if candidate in self._manifest.sections.get(section, {}):
                 return candidate
             if found := self._spelling.get((section, names.canonical(candidate))):

@@ -35,7 +35,7 @@ class Description(NamedTuple):
 class Held(NamedTuple):
     shard: Shard
     group: int | None = None  # the index of its parameter group
-    is_idle: bool = False  # this rank has no state for it, but another that holds it whole may
+    is_idle: bool = False  # this rank has no state for it, but another replica may
 
 
 def describe(

@@ -73,7 +73,8 @@ def collect(state: State) -> Contents:
     for item in optimizers.trained(accesses, state.inventory):
         has_state = item.access.optimizer.state.get(item.slot.param)
         group = first_group[item.access] + item.slot.group_index
-        is_idle = not has_state and len(item.shard.ranks) == 1
+        # Under FSDP1 it is usual for a rank to have no element of a parameter, and so no state.
+        is_idle = not has_state and (len(item.shard.ranks) == 1 or item.shard.is_dtensor)
         sections[item.section].append(planning.Held(item.shard, group, is_idle))
         add(item.section, item.shard, *(item.access.export(item.slot) if has_state else ({}, {})))
 

@@ -37,6 +37,11 @@ class Shard:
     topology: str  # for people to read
     is_parameter: bool = True
 
+    @property
+    def is_dtensor(self) -> bool:
+        layout = self.segments[0].layout
+        return isinstance(layout, Grid) and bool(layout.cuts)
+
 
 class Ranks:
     """Translates global ranks into ranks of the group that saves."""

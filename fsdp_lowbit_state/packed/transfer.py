@@ -13,6 +13,7 @@ from fsdp_lowbit_state.moments import CPU_CHUNK, Moment, PlainMoment, QuantizedM
 from fsdp_lowbit_state.packed import layout, records, stored
 from fsdp_lowbit_state.packed.datafile import SLICE_BYTES, as_bytes
 from fsdp_lowbit_state.packed.layout import Box
+from fsdp_lowbit_state.packed.records import StoredMoment
 from fsdp_lowbit_state.packed.stored import Piece
 
 
@@ -25,31 +26,80 @@ class Wanted(NamedTuple):
     pieces: list[Piece]
 
 
+class _Run(NamedTuple):
+    """Elements that follow each other both in a stored moment and in the live one."""
+
+    source: StoredMoment
+    source_start: int
+    start: int
+    numel: int
+
+    def leads_to(self, other: "_Run") -> bool:
+        return other[:3] == (self.source, self.source_start + self.numel, self.start + self.numel)
+
+
 def raw_copies(
     wanted: Sequence[Wanted], field: str, target: Moment
 ) -> list[Callable[[], None]] | None:
-    """Tasks that copy the stored bytes, if one record holds just this shard in just this format."""
+    """Tasks that copy the stored bytes, if the shard is made of whole blocks in just its format."""
+    codec, arrays = records.codec_of(target), list(records.arrays_of("", target).values())
+    if (
+        not arrays
+        or not all(array.is_contiguous() for array in arrays)
+        or any(field not in piece.record.fields for part in wanted for piece in part.pieces)
+        or not (runs := _same_shard(wanted, field, target) or _whole_blocks(wanted, field, target))
+        or any(run.source.codec != codec for run in runs)
+        or any(run.source.dtype != arrays[-1].dtype for run in runs)
+    ):
+        return None
+
+    def locate(start: int, numel: int) -> Sequence[slice]:
+        return codec.locate(start, start + numel) if codec else [slice(start, start + numel)]
+
+    tasks: list[Callable[[], None]] = []
+    for source, source_start, start, numel in runs:
+        places = (source.arrays, arrays, locate(source_start, numel), locate(start, numel))
+        for key, array, stored_part, live_part in zip(*places, strict=True):
+            at, size = stored_part.start * array.itemsize, array.itemsize
+            out = as_bytes(array)[live_part.start * size : live_part.stop * size]
+            tasks += [
+                functools.partial(source.file.read_into, key, at + n, out[n : n + SLICE_BYTES])
+                for n in range(0, len(out), SLICE_BYTES)
+            ]
+    return tasks
+
+
+def _same_shard(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
+    """One record that holds just this shard, with FSDP1's padding and a short last block."""
     record = wanted[0].pieces[0].record
-    if (
-        any(w.pieces != [Piece(w.box, record, w.start)] for w in wanted)
-        or field not in record.fields
-    ):
-        return None
-    source = record.fields[field]
-    arrays = records.arrays_of(source.key, target)
-    if (
-        source.codec != records.codec_of(target)
-        or source.arrays != {key: (x.dtype, x.numel()) for key, x in arrays.items()}
-        or record.starts.keys() != {w.name for w in wanted}
-        or record.numel != target.shape.numel()
-        or not all(array.is_contiguous() for array in arrays.values())
-    ):
-        return None
-    return [
-        functools.partial(source.file.read_into, key, index * SLICE_BYTES, part)
-        for key, array in arrays.items()
-        for index, part in enumerate(as_bytes(array).split(SLICE_BYTES))
-    ]
+    is_same = (
+        all(part.pieces == [Piece(part.box, record, part.start)] for part in wanted)
+        and record.starts.keys() == {part.name for part in wanted}
+        and record.numel == target.shape.numel()
+    )
+    return [_Run(record.fields[field], 0, 0, record.numel)] if is_same else []
+
+
+def _whole_blocks(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
+    """Runs that fill the shard and cut no block, as doubling or halving the ranks mostly gives."""
+    runs: list[_Run] = []
+    for part in wanted:
+        for piece in part.pieces:
+            box = layout.intersection(piece.box, part.box)
+            (first, last), (at, end) = (layout.span(box, own) for own in (piece.box, part.box))
+            if not last - first == end - at == layout.numel(box) - 1:
+                return []
+            run = _Run(
+                piece.record.fields[field], piece.start + first, part.start + at, end - at + 1
+            )
+            # FSDP1's shard of a tensor is up to three boxes, which may meet within a block.
+            if runs and runs[-1].leads_to(run):
+                before = runs.pop()
+                run = before._replace(numel=before.numel + run.numel)
+            runs.append(run)
+    unit = codec.alignment if (codec := records.codec_of(target)) else 1
+    is_aligned = not any(number % unit for run in runs for number in run[1:])
+    return runs if is_aligned and sum(run.numel for run in runs) == target.shape.numel() else []
 
 
 def convert(

@@ -26,7 +26,7 @@ def progress_bar(doing: str, tensors: Iterable[SavedTensor], is_wanted: bool) ->
 
 
 def notes(source: Source) -> list[str]:
-    is_named = source.obstacle or all(optimizer.has_names for optimizer in source.optimizers)
+    is_named = source.has_buckets or all(optimizer.has_names for optimizer in source.optimizers)
     return [*dict.fromkeys(source.notes), *([] if is_named else [NO_NAMES])]
 
 

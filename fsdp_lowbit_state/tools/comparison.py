@@ -10,7 +10,7 @@ import torch
 
 from fsdp_lowbit_state import names
 from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer
+from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.moments import norm_of
 from fsdp_lowbit_state.packed import threads
@@ -64,7 +64,7 @@ def diff(
     Raises:
         CheckpointError: Either cannot be read, or is incomplete.
     """
-    first, second = (_only_optimizer(path, optimizer) for path in (a, b))
+    first, second = _optimizers([open_checkpoint(a), open_checkpoint(b)], optimizer)
     is_named = first.has_names and second.has_names
     jobs, steps, unmatched = [], [], []
     for name, x, y in _pairs(first, second, is_named):
@@ -91,10 +91,18 @@ def diff(
     return Comparison(is_identical, moments, steps, unmatched, notes)
 
 
-def _only_optimizer(path: common.PathLike, label: str | None) -> SavedOptimizer:
-    source = open_checkpoint(path)
-    common.refuse(source, structure.problems(source))
-    return common.only(source, label if len(source.optimizers) > 1 else None)
+def _optimizers(sources: list[Source], label: str | None) -> Iterator[SavedOptimizer]:
+    """Keys differ between formats, so one that either side has also stands for its position."""
+    places = [i for s in sources for i, one in enumerate(s.optimizers) if one.label == label]
+    for source in sources:
+        common.refuse(source, structure.problems(source))
+        labels = [one.label for one in source.optimizers]
+        if len(labels) == 1:
+            yield source.optimizers[0]
+        elif label not in labels and places and places[0] < len(labels):
+            yield source.optimizers[places[0]]
+        else:
+            yield common.only(source, label)
 
 
 def _pairs(

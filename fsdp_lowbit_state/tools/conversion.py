@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats import dcp, packed_writer, torch_file, trees
+from fsdp_lowbit_state.formats import dcp, packed_writer, torch_writer, trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Problem, Source
+from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
 from fsdp_lowbit_state.packed import manifest
 from fsdp_lowbit_state.tools import common, structure, verification
 
 Target = Literal["torch", "dcp", "packed"]
+_DCP_KEYS = re.compile(r"model|optimizer(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,19 @@ def convert(
     saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
     _check_destination(target, saved, overwrite)
     common.refuse(saved, structure.problems(saved))
+    order = [] if "packed" in saved.format else list(saved.weights)
     is_copy = to == saved.format == "packed" and optimizer is None
     left_out = [] if is_copy else _leave_out(saved, to, optimizer)
     common.refuse(saved, problems := verification.problems(saved, progress))
 
     notes = common.notes(saved)
+    if to == "torch":
+        problems += structure.doubts_about_order(saved.optimizers[0], order)
     moments = [moment for one in saved.optimizers for moment in one.moments()]
     tensors = [*moments, *saved.weight_tensors().values()]
     with _staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
         if to == "torch":
-            torch_file.write(staged, saved.optimizers[0], bar.update)
+            torch_writer.write(staged, saved.optimizers[0], bar.update)
         elif to == "dcp":
             from fsdp_lowbit_state.formats import dcp_writer  # importing DCP takes a second
 
@@ -95,22 +100,27 @@ def convert(
 def _leave_out(saved: Source, to: Target, label: str | None) -> list[str]:
     """Take out of ``saved`` what will not be written, and name it."""
 
-    def fits(value: Any) -> bool:
+    def fits(key: Key, value: Any) -> bool:
         size = sum(tensor.nbytes for tensor in trees.tensors(value))
-        is_small = to == "dcp" or size <= packed_writer.MAX_OBJECT_BYTES
-        return to != "torch" and trees.is_plain(value) and is_small
+        is_free = saved.keeps_keys or not _DCP_KEYS.fullmatch(dotted(key[:1]))
+        has_room = is_free if to == "dcp" else size <= packed_writer.MAX_OBJECT_BYTES
+        return to != "torch" and trees.is_plain(value) and has_room
 
     is_one = to == "torch" or label is not None or not saved.optimizers
     kept = [common.only(saved, label)] if is_one else saved.optimizers
     left_out = [one.label for one in saved.optimizers if not any(one is k for k in kept)]
     saved.optimizers = kept
+    if is_one and (key := kept[0].model_key) in saved.others:  # it trains another of the models
+        saved.others[saved.weights_key] = saved.weights
+        saved.weights, saved.weights_key = saved.others.pop(key), key
+        saved.notes.append(f"The weights are those under {dotted(key)!r}, which it trains.")
     if to == "torch" and saved.weights:
         left_out.append("the weights")
         saved.weights = {}
     left_out += [name for name, value in saved.weights.items() if not trees.is_plain(value)]
     saved.weights = {name: x for name, x in saved.weights.items() if trees.is_plain(x)}
-    left_out += [".".join(map(str, key)) for key, x in saved.others.items() if not fits(x)]
-    saved.others = {key: value for key, value in saved.others.items() if fits(value)}
+    left_out += [dotted(key) for key, x in saved.others.items() if not fits(key, x)]
+    saved.others = {key: value for key, value in saved.others.items() if fits(key, value)}
     return left_out + saved.unread
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer
+from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, dotted
 from fsdp_lowbit_state.formats.tensors import Precision, SavedTensor
 from fsdp_lowbit_state.packed import layout
 from fsdp_lowbit_state.tools import common, structure
@@ -78,7 +78,7 @@ def inspect(path: common.PathLike) -> Summary:
         versions=source.versions,
         optimizers=[_summary(optimizer, source.format) for optimizer in source.optimizers],
         weights=_amounts(dict.fromkeys(source.weight_tensors().values())),
-        others=[".".join(map(str, key)) for key in source.others],
+        others=[dotted(key) for key in source.others],
         problems=structure.problems(source),
         notes=common.notes(source),
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from fsdp_lowbit_state import names
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.source import EARLIER, Name, Problem, SavedOptimizer, Source
@@ -11,6 +12,11 @@ from fsdp_lowbit_state.formats.state_dicts import ONE_RANK
 _MAYBE_ONE_RANK = Problem(
     "Every moment is one-dimensional, as when only one rank's shards of FSDP1 are saved",
     "Unless only vectors were trained, give the folder that has the weights too, which settles it.",
+    is_error=False,
+)
+_ORDER = Problem(
+    "The parameters may be listed in another order than the model's, as FSDP1 lists them",
+    "Load the file by name, with set_optimizer_state_dict. load_state_dict goes by order alone.",
     is_error=False,
 )
 _NO_STATE = Problem(
@@ -24,11 +30,21 @@ def problems(source: Source) -> list[Problem]:
     found = [*source.problems, *([source.obstacle] if source.obstacle else [])]
     for optimizer in source.optimizers:
         found += _incomplete(optimizer)
-        if source.obstacle is None and "packed" not in source.format:
+        if not source.has_buckets and "packed" not in source.format:
             found += _one_rank(source, optimizer)
     if not found and not any(next(one.moments(), None) for one in source.optimizers):
         found.append(_NO_STATE)
     return merged(found)
+
+
+def doubts_about_order(optimizer: SavedOptimizer, model_order: list[str]) -> list[Problem]:
+    """FSDP1 lists the parts of flat parameters unit by unit, which nothing in a file reveals."""
+    place = {names.canonical(name): index for index, name in enumerate(model_order)}
+    for group in optimizer.groups if optimizer.has_names else ():
+        places = [place.get(names.canonical(name), -1) for name in group["params"]]
+        if len(places) > 1 and (-1 in places or places != sorted(places)):
+            return [_ORDER]
+    return []
 
 
 def merged(found: Iterable[Problem]) -> list[Problem]:
@@ -40,9 +56,6 @@ def merged(found: Iterable[Problem]) -> list[Problem]:
 
 
 def _incomplete(optimizer: SavedOptimizer) -> Iterator[Problem]:
-    if not trees.is_plain(optimizer.groups):
-        remedy = "Load it in the program that saved it, and make them numbers or strings."
-        yield Problem("A parameter group holds objects that only code could rebuild", remedy)
     algorithm = optimizer.algorithm
     for group in optimizer.groups:
         for name in group["params"]:
@@ -78,7 +91,7 @@ def _one_rank(source: Source, optimizer: SavedOptimizer) -> Iterator[Problem]:
     # FSDP1 gives the state of a flat parameter, if it cannot split that, to each of its parts.
     stored = {n: x.fingerprint for n, x in moments.items() if optimizer.parameters[n].step}
     copies = Counter(filter(None, stored.values()))
-    shapes = {weight.shape for weight in source.weight_tensors().values()}
+    shapes = {weight.shape for weight in trees.tensors([source.weights, source.models])}
     if suspects := [
         name
         for name, moment in moments.items()

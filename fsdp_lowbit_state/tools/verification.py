@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fsdp_lowbit_state import algorithms, names
+from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
@@ -19,6 +19,7 @@ from fsdp_lowbit_state.tools import common, structure
 
 _DAMAGED = "Copy it again if this is a copy, or else resume from an earlier checkpoint."
 _DIVERGED = "The run had diverged, or the file is damaged. Resume from an earlier checkpoint."
+_BAD_WEIGHTS = Problem("Weights hold NaN or infinity", _DIVERGED)
 _IDENTICAL = Problem(
     "Both moments are identical, so one has overwritten the other",
     "FSDP1 does this when it offloads a full state dict of parameters that are on the CPU: use "
@@ -89,18 +90,14 @@ def problems(source: Source, progress: bool) -> list[Problem]:
         checks = source.checks + [functools.partial(scan, tensor) for tensor in largest_first]
         threads.run_all([functools.partial(attempt, check) for check in checks], threads.CORES)
 
-    trained = set()
     for optimizer in source.optimizers:
-        if source.obstacle is None:  # buckets are padded with whatever was in memory
+        if not source.has_buckets:  # which are padded with whatever was in memory
             found += _bad_values(optimizer, ranges)
-        trained |= {names.canonical(str(name)) for name in optimizer.parameters}
+    # Infinity may be a mask's, so it counts only in a weight that is known to be trained.
     is_named = all(optimizer.has_names for optimizer in source.optimizers)
-    for name, weight in source.weight_tensors().items():
-        # A buffer may well hold infinities, as masks do.
-        is_trained = names.canonical(name) in trained
-        low, high = ranges.get(weight, _Range())
-        if (is_trained and not _is_finite(low, high)) or (not is_named and math.isnan(low)):
-            found.append(Problem("Weights hold NaN or infinity", _DIVERGED, (name,)))
+    for name, weight in () if is_named else source.weight_tensors().items():
+        if math.isnan(ranges.get(weight, _Range()).low):
+            found.append(_BAD_WEIGHTS.about(name))
     return structure.merged(found)
 
 
@@ -132,6 +129,8 @@ def _bad_values(optimizer: SavedOptimizer, ranges: dict[SavedTensor, _Range]) ->
         for field, moment in read.items():
             if not _is_finite(*ranges[moment]):
                 yield Problem(f"{field!r} holds NaN or infinity", _DIVERGED, (name,))
+        if parameter.weight in ranges and not _is_finite(*ranges[parameter.weight]):
+            yield _BAD_WEIGHTS.about(name)
         firsts = [read[field] for field in algorithm.first_moments if field in read]
         for field in (field for field in algorithm.second_moments if field in read):
             own = ranges[second := read[field]]

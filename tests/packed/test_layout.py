@@ -98,9 +98,14 @@ def test_every_dtype_and_arrays_longer_than_a_slice(dtype, tmp_path):
     assert torch.equal(new.data.view(torch.uint8), saved.data.view(torch.uint8))
 
 
-def test_a_thousand_ranks_can_be_simulated():
+def test_what_ranks_send_and_read_grows_no_faster_than_the_ranks():
     script = Path(__file__).parents[2] / "benchmarks" / "scale.py"
-    done = subprocess.run([sys.executable, script, "--layers", "1"], capture_output=True, text=True)
+    command = [sys.executable, script, "--layers", "1", "--ranks", "512", "4096"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    # A line for each rank's file, and nothing for each of the 22,528 pieces.
-    assert int(done.stdout.split()[-2]) < 150 * 1024
+    rows = {
+        title: cells for title, *cells in (x[2:-2].split(" | ") for x in done.stdout.split("\n"))
+    }
+    assert len(set(rows["save: its message, KB"])) == 1
+    # A line for each rank's file, and nothing for each of the 90,112 pieces.
+    assert int(rows["the manifest, KB"][1]) < 0.15 * 4096

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -26,6 +27,7 @@ from fsdp_lowbit_state import (
     latest,
     load,
     save,
+    tools,
 )
 from fsdp_lowbit_state.codecs import Codec
 from fsdp_lowbit_state.packed import datafile
@@ -33,7 +35,7 @@ from support.optimizers import KINDS, OPTIMIZERS, ORDINARY
 from support.ranks import run_ranks
 from support.resume import check_each
 from support.routes import ROUTES
-from support.training import LAYOUTS, Run, Setup, mesh_1d
+from support.training import LAYOUTS, Run, Setup, mesh_1d, mesh_2d
 
 
 def data_bytes(folder):
@@ -132,6 +134,45 @@ def test_each_rank_reads_little_more_than_it_needs(tmp_path):
     run_ranks(2, bytes_read, tmp_path, True)
     for read in run_ranks(3, bytes_read, tmp_path, False):
         assert 1 <= read / (2000 * 1025 * 4) < 1.1
+
+
+def whole_blocks(name, layout, folder):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(384, 1024, bias=False) for _ in range(2)))
+    if layout == "fsdp1":
+        model = FSDP(model, use_orig_params=True, device_id=torch.device("cpu"))
+    elif layout == "fsdp2":
+        fully_shard(model, mesh=mesh_1d("cpu"))
+    optimizer = OPTIMIZERS[name](model.parameters())
+    if previous := latest(folder):
+        with mock.patch.object(Codec, "encode", side_effect=AssertionError("it requantized")):
+            assert not load(previous, model, optimizer).requantized
+    else:
+        for param in model.parameters():
+            param.grad = param.detach().sin()
+        optimizer.step()
+    save(folder / f"{layout}-{dist.get_world_size()}", model, optimizer)
+
+
+@pytest.mark.parametrize("name", ["ao.AdamW4bit", "bnb.AdamW8bit"])
+def test_whole_blocks_are_copied_to_another_layout(name, tmp_path):
+    for layout, ranks in [("whole", 1), ("fsdp2", 4), ("fsdp1", 3), ("fsdp2", 2)]:
+        run_ranks(ranks, whole_blocks, name, layout, tmp_path)
+        assert tools.diff(tmp_path / "whole-1", tmp_path / f"{layout}-{ranks}").identical
+
+
+def save_with_state_on_one_replica(folder):
+    model, mesh = nn.Sequential(*stage(range(4)).values()), mesh_2d("cpu")
+    optimizer = stepped(fully_shard(model, mesh=mesh).parameters())
+    save(folder / "all", model, optimizer)
+    if mesh.get_coordinate()[0] == 0:
+        optimizer.state.clear()
+    save(folder / "one", model, optimizer)
+
+
+def test_the_replica_that_has_state_is_written(tmp_path):
+    run_ranks(4, save_with_state_on_one_replica, tmp_path)
+    assert tools.diff(tmp_path / "all", tmp_path / "one").identical
 
 
 def test_the_files_are_safetensors_and_json(tmp_path):

@@ -211,7 +211,7 @@ class OwnTrainer(transformers.Trainer):
         return make_fsdp_checkpointable(super().create_optimizer(*args, **kwargs))
 
 
-def _llama(seed):
+def llama(seed):
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -233,7 +233,7 @@ def _tokenizer():
 
 def _trainer(job, folder, save, resume, result):
     seed = 1 if resume else 0
-    model = _llama(0 if "lora" in job.options else seed)  # the frozen base is not in a checkpoint
+    model = llama(0 if "lora" in job.options else seed)  # the frozen base is not in a checkpoint
     if "lora" in job.options:
         torch.manual_seed(seed)
         lora = peft.LoraConfig(r=64, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
@@ -267,7 +267,7 @@ def _trainer(job, folder, save, resume, result):
     texts = [[" ".join(f" w{i}" for i in part) for part in row.view(3, 4)] for row in rows]
     if "dpo" in job.options:
         data = [dict(zip(("prompt", "chosen", "rejected"), text, strict=True)) for text in texts]
-        kind, args, more = trl.DPOTrainer, trl.DPOConfig(**settings), {"ref_model": _llama(0)}
+        kind, args, more = trl.DPOTrainer, trl.DPOConfig(**settings), {"ref_model": llama(0)}
     elif "sft" in job.options:
         data = [{"text": "".join(text)} for text in texts]
         kind, args, more = trl.SFTTrainer, trl.SFTConfig(**settings), {}
@@ -339,7 +339,7 @@ def _placement(job):
     return devices | {"precision": "bf16-true" if "bf16" in job.options else "32-true"}
 
 
-class _Module(L.LightningModule):
+class Module(L.LightningModule):
     def __init__(self, job, result):
         super().__init__()
         self.job, self.result, self.model = job, result, _model_for(job)
@@ -378,7 +378,7 @@ def _lightning(job, folder, save, resume, result):
         **_placement(job),
     )
     trainer.fit(
-        _Module(job, result), [0], ckpt_path=folder / f"step={STOP}.ckpt" if resume else None
+        Module(job, result), [0], ckpt_path=folder / f"step={STOP}.ckpt" if resume else None
     )
 
 

@@ -95,6 +95,8 @@ def test_text_from_a_file_stays_text(run, tmp_path):
         ([f"checkpoints/checkpoint_{n}/optimizer.bin" for n in (20, 3)], 0),
         ([f"lightning_logs/version_{v}/checkpoints/epoch=1-step=4.ckpt" for v in (9, 11)], 1),
         (["epoch=9-step=90.ckpt", "last.ckpt", "best.ckpt"], 1),
+        (["last.ckpt", "model-epoch=1.ckpt", "last-v1.ckpt"], 2),
+        (["optimizer.pt", "checkpoint-5/optimizer.pt"], 1),
         (["model.pt", "optim_state.pt"], 1),
     ],
 )

@@ -147,5 +147,6 @@ def test_fused_adam_s_own_remainders_need_their_weights(tmp_path):
     assert found["step"] == 7
 
     torch.save(optimizer, tmp_path / "alone.pt")
+    assert tools.verify(tmp_path / "alone.pt").ok
     with pytest.raises(CheckpointError, match="remainders"):
         tools.convert(tmp_path / "alone.pt", tmp_path / "other.pt", to="torch")

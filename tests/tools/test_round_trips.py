@@ -49,7 +49,8 @@ def round_trips(name, layout, route, is_wrapped, folder):
     expected = make_fsdp_checkpointable(saving.optimizer) and saving.train(3).weights()
     for target in ("packed", "dcp", "torch"):
         if dist.get_rank() == 0:
-            assert tools.convert(source, folder / target, to=target).problems == []
+            assert tools.verify(source).problems == []
+            tools.convert(source, folder / target, to=target)
             assert tools.diff(source, folder / target).identical
         dist.barrier()
         resumed = Run(Setup(name, layout), seed=1)
