@@ -27,16 +27,17 @@ LAYOUTS = {
     "fsdp2-hsdp": (4, ["dcp", "full", "broadcast"]),
     "fsdp2-tp": (4, ["dcp", "full", "broadcast"]),
 }
-CELLS = [(layout, n, route) for layout, (n, routes) in LAYOUTS.items() for route in routes]
 
 
-def placed(world_size, layout, route, device):
-    """Gathering a CUDA DTensor needs NCCL, and so one rank where there is one GPU."""
-    if device == "cuda" and layout.startswith("fsdp2") and route.startswith(("full", "broadcast")):
-        if world_size > 2:
-            pytest.skip("needs NCCL on four GPUs")
-        return {"world_size": 1, "backend": "nccl"}
-    return {"world_size": world_size}
+def needs_nccl(layout, route, device):
+    """Gathering a CUDA DTensor does, which means one rank where there is one GPU."""
+    is_gathered = layout.startswith("fsdp2") and route.startswith(("full", "broadcast"))
+    return device == "cuda" and is_gathered
+
+
+def check_routes(setups, routes, folder):
+    for route in routes:
+        check_each(setups, route, folder / route)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -44,17 +45,20 @@ def test_every_optimizer_in_one_process(name, device, tmp_path):
     check_resume(Setup(name, device=device), "per-rank", tmp_path)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_sharded(name, device, tmp_path):
-    setups = [Setup(name, layout, device=device) for layout in ("fsdp1", "fsdp1-flat", "fsdp2")]
-    run_ranks(2, check_each, setups, "dcp", tmp_path)
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
+def test_every_optimizer_sharded(layout, device, tmp_path):
+    setups = [Setup(name, layout, device=device) for name in OPTIMIZERS]
+    run_ranks(2, check_each, setups, "dcp", tmp_path, timeout=240)
 
 
-@pytest.mark.parametrize(("layout", "world_size", "route"), CELLS)
-def test_every_route(layout, world_size, route, device, tmp_path):
-    setups = [Setup(name, layout, device=device) for name in KINDS]
-    where = placed(world_size, layout, route, device)
-    run_ranks(function=check_each, setups=setups, route=route, folder=tmp_path, **where)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_route(layout, device, tmp_path):
+    setups, (world_size, routes) = [Setup(n, layout, device=device) for n in KINDS], LAYOUTS[layout]
+    gathered = [route for route in routes if needs_nccl(layout, route, device)]
+    others = [route for route in routes if route not in gathered]
+    run_ranks(world_size, check_routes, setups, others, tmp_path, timeout=240)
+    if gathered and world_size == 2:  # the others would need NCCL on four GPUs
+        run_ranks(1, check_routes, setups, gathered, tmp_path, backend="nccl", timeout=240)
 
 
 @pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "stateful", "full", "full-flatten"])

@@ -25,7 +25,7 @@ from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import layout, manifest, threads
 from fsdp_lowbit_state.packed.layout import Box, Shape
 
-_SLAB = 1 << 22  # elements
+_SLAB = 1 << 21  # elements
 # What the template of torch's Adam asks for. AdamW sets `decoupled_weight_decay` itself.
 _ADAM_FLAGS = dict.fromkeys([*sorted(param_groups.TORCH_FLAGS), "maximize"], False) | {
     "foreach": None,

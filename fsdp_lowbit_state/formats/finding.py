@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,10 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
         if path.name.startswith(".") or not os.access(path, os.R_OK):
             continue
         if not path.is_dir():
-            yield from [path] if path.suffix in _SUFFIXES else []
+            if path.suffix in _SUFFIXES or (
+                not path.suffix and path.is_file() and zipfile.is_zipfile(path)
+            ):
+                yield path
         elif _reader(path) or _STEP_FOLDER.fullmatch(path.name):
             yield path
         else:

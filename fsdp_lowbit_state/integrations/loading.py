@@ -121,9 +121,9 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
             if missing := sorted(entry.keys() - fields[name]):
                 raise InvalidStateError(
                     f"{os.fspath(folder)!r} has {sorted(fields[name])} for parameter {name!r}, but "
-                    f"not {missing}. It was saved by another algorithm, or by bitsandbytes or "
-                    "FusedAdam without this package. Resume with the optimizer and layout that "
-                    "saved it."
+                    f"not {missing}. It was saved by another algorithm, or by FusedAdam or "
+                    "bitsandbytes without this package. Resume with the optimizer that saved it, "
+                    "or see what `fsdp-lowbit-state convert --to dcp` makes of it."
                 )
     # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
     for part in ({"param_groups": groups}, {"state": state}):

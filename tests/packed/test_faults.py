@@ -117,6 +117,8 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
         rng = random.Random(version := next(seeds))
         victim = int(rng.random() < 0.3)
         moment, how = rng.randrange(counts[victim]), rng.choice([save, async_save])
+        if version % 4 == 0:  # what comes after the commit is a small part of the whole
+            moment = counts[victim] - 1 - moment // 20
         try:
             run_ranks(2, save_and_die, tmp_path, version, victim, moment, how)
         except RankDied:

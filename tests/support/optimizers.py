@@ -1,12 +1,24 @@
 """The table of optimizers. Supporting another one means adding a row."""
 
-from functools import partial
+from functools import cache, partial
 
 import bitsandbytes as bnb
 import torch
 from torchao import optim as ao
 
 from support import transformer_engine
+
+_compile = torch.compile
+_compile_once = cache(_compile)
+
+
+def _compile_torchao_s_step_once(model=None, **options):
+    """torchao calls this for each parameter in each step, which takes longer than the step."""
+    is_step = model is ao.adam.single_param_adam
+    return (_compile_once if is_step else _compile)(model, **options)
+
+
+torch.compile = _compile_torchao_s_step_once
 
 
 def _bitsandbytes(name):

@@ -1,6 +1,7 @@
 """Runs a function on real process groups, in ranks forked from a server that has imported torch."""
 
 import datetime
+import gc
 import io
 import multiprocessing
 import os
@@ -84,6 +85,7 @@ def _collect(pipes, timeout):
 
 def _main(sender, group, function, args, kwargs):
     backend, store, rank, world_size, timeout = group
+    gc.freeze()  # or each collection would walk through, and so copy, all that the server imported
     warnings.simplefilter("ignore", FutureWarning)  # FSDP1 and its API are deprecated
     torch.compiler.set_stance("force_eager")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))

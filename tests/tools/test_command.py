@@ -15,6 +15,7 @@ import torch
 
 from fsdp_lowbit_state import CheckpointError, tools
 from fsdp_lowbit_state.cli import main
+from fsdp_lowbit_state.packed import threads
 from support.ranks import run_ranks
 
 SCRIPT = Path(sys.executable).with_name("fsdp-lowbit-state")
@@ -152,6 +153,7 @@ def test_neither_the_source_nor_any_other_folder_is_replaced(tmp_path):
 
 def peak_growth(source, target, folder):
     """In a rank, since only a new process has a peak that says anything."""
+    threads.CORES = 2  # each has its own chunks
     tools.convert(save(folder / f"warm-{target}.pt"), folder / f"warm-{target}", to=target)
     Path("/proc/self/clear_refs").write_text("5")
 
