@@ -32,9 +32,7 @@ from harness import (
     wait,
     with_state,
 )
-from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
 from fsdp_lowbit_state import cli
 
@@ -58,15 +56,15 @@ def _command(*argv: Any) -> None:
         raise RuntimeError(f"{argv} ended with status {status}")
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    """As torch's ``dcp_to_torch_save`` reads."""
-    reader, planner = dcp.FileSystemReader(folder), _EmptyStateDictLoadPlanner()
-    _load_state_dict(state := {}, reader, planner=planner, no_dist=True)
+def _read(folder: Path) -> dict[str, torch.Tensor]:
+    """torch's ``dcp_to_torch_save`` does the same, in a time that grows with the keys' square."""
+    state = {
+        key: torch.empty(saved.size, dtype=saved.properties.dtype)
+        for key, saved in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
+        if isinstance(saved, dcp.TensorStorageMetadata)
+    }
+    dcp.load(state, checkpoint_id=folder, no_dist=True)
     return state
-
-
-def _moments(folder: Path) -> list[torch.Tensor]:
-    return [x for entry in _read(folder)["optimizer"]["state"].values() for x in entry.values()]
 
 
 def _to_torch(source: Path, target: Path) -> None:
@@ -95,7 +93,10 @@ def _jobs(args: argparse.Namespace, shape: str, size: int) -> Iterator[tuple[str
         return contest(_alone(_command, *argv), {"torch": _alone(peer)}, raw, args.repeats, before)
 
     def compare() -> list[Any]:
-        return [(a - b).norm() for a, b in zip(_moments(source), _moments(source), strict=True)]
+        return [
+            (a - b).norm()
+            for a, b in zip(_read(source).values(), _read(source).values(), strict=True)
+        ]
 
     read = partial(size_of, source)
     yield (
@@ -104,7 +105,9 @@ def _jobs(args: argparse.Namespace, shape: str, size: int) -> Iterator[tuple[str
     )
     yield (
         "verify",
-        measure(["verify", source], lambda: [x.aminmax() for x in _moments(source)], "rb", read),
+        measure(
+            ["verify", source], lambda: [x.aminmax() for x in _read(source).values()], "rb", read
+        ),
     )
     yield "diff", measure(["diff", source, source], compare, "rb", lambda: 2 * read())
     for target, peer in (("torch", _to_torch), ("dcp", _to_dcp), ("packed", _to_dcp)):

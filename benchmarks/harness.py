@@ -1,5 +1,6 @@
 """Models, clocks, memory gauges and tables for the benchmarks."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -7,7 +8,7 @@ import shutil
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from support.memory import peak_bytes
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIB = 1 << 20
 RAW_THREADS = 8
+LONG_SECONDS = 3
 SHAPES = ("huge", "transformer", "tiny")
 
 OPTIMIZERS = {
@@ -139,15 +141,21 @@ def contest(
     repeats: int,
     before: Callable[[str], Any] = str,
 ) -> Result:
-    """Time a job beside its fastest peer. The warm-up is the run whose memory is measured."""
-    works, hosts, device = {"ours": ours, **peers}, {}, None
+    """Time a job beside its fastest peer. The warm-up is the run whose memory is measured.
+
+    If that takes long, it is also the one that is timed.
+    """
+    works, times, hosts, device = {"ours": ours, **peers}, {}, {}, None
     for name, work in works.items():
         before(name)
-        hosts[name] = _most(peak_resident_bytes(work))
+        with resident_growth() as growth:
+            times[name] = seconds(work)
+        hosts[name] = _most(growth[0])
     if DEVICE == "cuda":
         before("ours")
         device = _most(peak_device_bytes(ours))
-    times = medians(works | {"raw": raw()}, repeats, before=before, warm_up=False)
+    is_long = _most(round(sum(times.values()))) > LONG_SECONDS
+    times |= medians(({} if is_long else works) | {"raw": raw()}, repeats, 1, before, False)
     best = min(peers, key=times.__getitem__)
     return Result(times["ours"], times[best], times["raw"], hosts["ours"], hosts[best], device)
 
@@ -220,8 +228,9 @@ def peak_host_bytes(work: Work) -> int:
     return peak
 
 
-def peak_resident_bytes(work: Work) -> int:
-    """How far the resident set grows during ``work``. It needs Linux and glibc."""
+@contextlib.contextmanager
+def resident_growth() -> Iterator[list[int]]:
+    """Afterwards, how far the resident set has grown at its peak. It needs Linux and glibc."""
 
     def status(field: str) -> int:
         return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024
@@ -229,9 +238,9 @@ def peak_resident_bytes(work: Work) -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be used unseen
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS:")
-    work()
-    return max(status("VmHWM:") - before, 0)
+    before, growth = status("VmRSS:"), []
+    yield growth
+    growth.append(max(status("VmHWM:") - before, 0))
 
 
 def row(*cells: object) -> None:

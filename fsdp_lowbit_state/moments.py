@@ -193,7 +193,9 @@ def _float_codec(dtype: torch.dtype) -> Codec:
 
 
 def norm_of(values: Tensor) -> float:
-    # In double precision, since the squares of second moments underflow.
+    """Of flat values. In double precision only if need be: second moments' squares underflow."""
+    if values.dtype == torch.float32 and 1e-25 < (squares := float(values.dot(values))) < math.inf:
+        return math.sqrt(squares)
     return float(values.to(torch.promote_types(values.dtype, torch.float64)).norm())
 
 

@@ -3,9 +3,6 @@
 import re
 
 from torch import Tensor, nn
-
-# Private, but it is how `get_state_dict` names parameters, and we must agree with that.
-from torch.distributed.checkpoint.state_dict import _get_fqns
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -33,6 +30,10 @@ def of_parameters(model: nn.Module, optimizer: Optimizer | None = None) -> dict[
 
     A tied parameter has several, and so has a flat one: those of its parts.
     """
+    # Private, but it is how `get_state_dict` names parameters, and we must agree with that.
+    # Imported here, since the command has no other use for DCP, which is slow to import.
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
     found: dict[Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         found.setdefault(param, []).extend(sorted(_get_fqns(model, name)))

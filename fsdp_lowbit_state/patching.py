@@ -1,7 +1,8 @@
-"""Wraps a function of another library, where that library offers no hook."""
+"""Changes how another library, or Python, behaves: for good, or for the duration of a block."""
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,3 +43,15 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Our many small objects would set off a full garbage collection, which takes 0.2 s."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -29,6 +29,8 @@ _STORAGE_DTYPES = {
 }
 LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry, ending in the lengths of what follows it
 _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_SHORT = 4096  # DCP has a pickle for each shard, and those of one shape are equal
+_loads_again = functools.lru_cache(maxsize=256)(unpickling.loads)
 _MAX_EXPANSION = 100  # values for each byte of a pickle, which can refer to one list many times
 
 
@@ -49,13 +51,15 @@ def load(path: Path, offset: int = 0, size: int | None = None) -> Any:
             raise CheckpointError(
                 f"{str(path)!r} is cut short or damaged: the index at its end is missing."
             ) from None
-        storages = {e.filename.partition("/")[2]: _storage(path, file, e) for e in entries}
+        named = {entry.filename.partition("/")[2]: entry for entry in entries}
+        storages = {k: _storage(path, file, e) for k, e in named.items() if k.startswith("data")}
         if "data.pkl" not in storages:
             raise UnknownFormatError(f"{str(path)!r} is a zip file, but not one of torch.save.")
-        if "byteorder" in storages and storages["byteorder"].size != len("little"):
+        if "byteorder" in named and named["byteorder"].file_size != len("little"):
             raise UnknownFormatError(f"{str(path)!r} is big-endian. Save it again on this machine.")
         pickled = bytes(storages["data.pkl"].buffer(verified=True))
-        return _Builder(storages, _MAX_EXPANSION * len(pickled)).build(unpickling.loads(pickled))
+        contents = (_loads_again if len(pickled) < _SHORT else unpickling.loads)(pickled)
+        return _Builder(storages, _MAX_EXPANSION * len(pickled)).build(contents)
 
 
 def _check_start(path: Path, start: bytes) -> None:

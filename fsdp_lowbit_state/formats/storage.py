@@ -1,9 +1,11 @@
 """A range of bytes in a file, which is mapped only while it is being read."""
 
+import functools
 import mmap
 import os
 import threading
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,21 +26,24 @@ class Storage:
         self._lock = threading.Lock()
 
     def buffer(self, verified: bool) -> memoryview:
+        data = self._map(0, self.size)
         if verified and not self._is_verified:
             with self._lock:
-                self._verify()
-        return self._map(0, self.size)
+                if not self._is_verified:
+                    self._verify([data] if self.size <= SLICE_BYTES else self._slices())
+        return data
 
     def tensor(self, dtype: torch.dtype, verified: bool) -> Tensor:
         if not (count := self.size // dtype.itemsize):
             return torch.empty(0, dtype=dtype, device="cpu")
         return torch.frombuffer(self.buffer(verified), dtype=dtype, count=count)
 
-    def _verify(self) -> None:
-        crc = 0
-        for start in () if self._is_verified else range(0, self.size, SLICE_BYTES):
-            crc = zlib.crc32(self._map(start, min(SLICE_BYTES, self.size - start)), crc)
-        if not self._is_verified and crc != self.crc:
+    def _slices(self) -> Iterator[memoryview]:
+        for start in range(0, self.size, SLICE_BYTES):
+            yield self._map(start, min(SLICE_BYTES, self.size - start))
+
+    def _verify(self, parts: Iterable[memoryview]) -> None:
+        if functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0) != self.crc:
             raise CheckpointError(
                 f"{str(self.path)!r} is damaged: the checksum of the {self.size} bytes at offset "
                 f"{self.offset} does not match."

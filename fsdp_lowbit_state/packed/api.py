@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from fsdp_lowbit_state.packed import background, manifest, saving, snapshot
 from fsdp_lowbit_state.packed.background import Team
 from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.loading import PackedLoadPlanner, PlanReader
+from fsdp_lowbit_state.patching import without_collections
 
 PathLike = str | os.PathLike[str]
 Models = nn.Module | Sequence[nn.Module]
@@ -67,19 +67,7 @@ class LoadReport:
         )
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Our many small objects would set off a full garbage collection, which takes 0.2 s."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def save(
     path: PathLike,
     model: Models,
@@ -110,7 +98,7 @@ def save(
     _write(path, team, lambda: saving.collect(state()))
 
 
-@_without_collections()
+@without_collections()
 def async_save(
     path: PathLike,
     model: Models,
@@ -138,7 +126,7 @@ def async_save(
     return background.start(team, functools.partial(_write, path, team, copied.result))
 
 
-@_without_collections()
+@without_collections()
 def load(
     path: PathLike,
     model: Models,

@@ -7,7 +7,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.serialization import get_safe_globals, safe_globals
 from torch.utils._pytree import tree_leaves
 
@@ -67,7 +66,7 @@ def to_bytes(key: str, value: Any) -> Tensor:
     if isinstance(value, torch.optim.Optimizer):
         raise CheckpointError(f"{key!r} is an optimizer. Pass it in the list of optimizers.")
     state = value.state_dict() if is_stateful(value) else value
-    if any(isinstance(x, DTensor) or hasattr(x, "local_shards") for x in tree_leaves(state)):
+    if any(hasattr(x, "placements") or hasattr(x, "local_shards") for x in tree_leaves(state)):
         raise CheckpointError(
             f"{key!r} holds sharded tensors, of which only one rank's shards would be saved. Make "
             "it a part of the model, for example with nn.ModuleDict."

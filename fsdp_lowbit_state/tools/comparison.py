@@ -14,6 +14,7 @@ from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, So
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.moments import norm_of
 from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.patching import without_collections
 from fsdp_lowbit_state.tools import common, structure
 
 
@@ -50,6 +51,7 @@ class Comparison:
     notes: list[str]
 
 
+@without_collections()
 def diff(
     a: common.PathLike, b: common.PathLike, *, optimizer: str | None = None, progress: bool = False
 ) -> Comparison:

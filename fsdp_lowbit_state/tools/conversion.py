@@ -15,6 +15,7 @@ from fsdp_lowbit_state.formats import dcp, packed_writer, torch_writer, trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
 from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.patching import without_collections
 from fsdp_lowbit_state.tools import common, structure, verification
 
 Target = Literal["torch", "dcp", "packed"]
@@ -40,6 +41,7 @@ class Conversion:
     notes: list[str]
 
 
+@without_collections()
 def convert(
     source: common.PathLike,
     destination: common.PathLike,

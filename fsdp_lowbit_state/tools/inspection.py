@@ -8,6 +8,7 @@ from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, dotted
 from fsdp_lowbit_state.formats.tensors import Precision, SavedTensor
 from fsdp_lowbit_state.packed import layout
+from fsdp_lowbit_state.patching import without_collections
 from fsdp_lowbit_state.tools import common, structure
 
 
@@ -61,6 +62,7 @@ class Summary:
     notes: list[str]
 
 
+@without_collections()
 def inspect(path: common.PathLike) -> Summary:
     """Describe the checkpoint at ``path``, reading headers and codebooks but no moments.
 

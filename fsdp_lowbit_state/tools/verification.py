@@ -15,6 +15,7 @@ from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import EARLIER, Problem, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.patching import without_collections
 from fsdp_lowbit_state.tools import common, structure
 
 _DAMAGED = "Copy it again if this is a copy, or else resume from an earlier checkpoint."
@@ -50,6 +51,7 @@ class _Range(NamedTuple):
     high: float = -math.inf
 
 
+@without_collections()
 def verify(path: common.PathLike, *, progress: bool = False) -> Verdict:
     """Read all of the checkpoint at ``path``, and say what is wrong with it and what to do.
 
