@@ -54,7 +54,7 @@ class Moment(ABC):
         """Yield ``(start, values)`` in pieces that suit work on ``device`` with ``codec``."""
         size = CPU_CHUNK if self.device.type == device.type == "cpu" else ACCELERATOR_CHUNK
         if codec is not None:
-            size = min(max(size // codec.alignment, 1), _MAX_BLOCKS) * codec.alignment
+            size = whole_blocks(size, codec)
         numel = self.shape.numel()
         for start in range(0, numel, size):
             yield start, self.read(start, min(start + size, numel))
@@ -190,6 +190,11 @@ class ScaledMoment(Moment):
 @functools.cache
 def _float_codec(dtype: torch.dtype) -> Codec:
     return Codec(float_codebook(dtype), _PACKED_BLOCK)
+
+
+def whole_blocks(size: int, codec: Codec) -> int:
+    """A chunk of about ``size`` elements that ``codec`` can encode on its own."""
+    return min(max(size // codec.alignment, 1), _MAX_BLOCKS) * codec.alignment
 
 
 def norm_of(values: Tensor) -> float:

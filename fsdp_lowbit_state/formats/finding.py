@@ -110,12 +110,10 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
     for path in sorted(folder.iterdir()) if depth else ():
         if path.name.startswith(".") or not os.access(path, os.R_OK):
             continue
-        if not path.is_dir():
-            if path.suffix in _SUFFIXES or (
-                not path.suffix and path.is_file() and zipfile.is_zipfile(path)
-            ):
+        if path.is_file():
+            if path.suffix in _SUFFIXES or (not path.suffix and zipfile.is_zipfile(path)):
                 yield path
-        elif _reader(path) or _STEP_FOLDER.fullmatch(path.name):
+        elif path.is_dir() and (_reader(path) or _STEP_FOLDER.fullmatch(path.name)):
             yield path
-        else:
+        elif path.is_dir():
             yield from _candidates(path, depth - 1)

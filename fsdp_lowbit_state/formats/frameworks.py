@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import archive, dcp, packed, state_dicts
-from fsdp_lowbit_state.formats.source import Source
+from fsdp_lowbit_state.formats.source import Problem, Source
 from fsdp_lowbit_state.formats.storage import Storage
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import datafile, layout, manifest
@@ -23,6 +23,7 @@ _WEIGHTS = (
     r"model{suffix}(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
     r"pytorch_model{suffix}(-\d+-of-\d+)?\.bin(\.index\.json)?",
 )
+_CUT_SHORT = "Resume from an earlier checkpoint. To rescue the optimizer, give its own path."
 _MARKS = re.compile(
     r"optimizer(_\d+(_rank\d+)?\.bin|_\d+|\.bin|\.pt)|pytorch_model_fsdp(_\d+|\.bin)"
     r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth"
@@ -51,7 +52,10 @@ def read(folder: Path) -> Source:
 
     if not folders:
         parts += _add_models(source, paths)
-    framework = "Trainer" if (folder / "trainer_state.json").exists() else "accelerate"
+    framework = "Trainer" if (folder / "training_args.bin").exists() else "accelerate"
+    for name in ("scheduler.pt", "trainer_state.json") if framework == "Trainer" else ():
+        if not (folder / name).exists():
+            source.problems.append(Problem(f"Trainer's {name} is missing", _CUT_SHORT))
     source.format = f"{framework}, {' and '.join(dict.fromkeys(formats))}"
     ranks = sum(bool(re.fullmatch(r"(random_states|rng_state)(_\d+)?\.p..", p.name)) for p in paths)
     source.world_size = source.world_size or ranks or None

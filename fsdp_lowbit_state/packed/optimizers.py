@@ -1,6 +1,7 @@
 """The optimizers' side of a packed checkpoint, with or without an adapter."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +23,13 @@ from fsdp_lowbit_state.packed.manifest import Group, optimizer_section
 from fsdp_lowbit_state.packed.shards import Shard
 
 
-class Access:
-    """Reads and replaces an optimizer's state through its adapter."""
+class Access(ABC):
+    """Reads and replaces an optimizer's state."""
 
-    def __init__(self, optimizer: Any, adapter: Adapter) -> None:
-        self.optimizer, self._adapter = optimizer, adapter
-        self.algorithm, self.flags = adapter.algorithm, adapter.flags
-        self.counts_by_group = adapter.counts_by_group
+    optimizer: Any
+    algorithm: Algorithm
+    flags: frozenset[str] = frozenset()
+    counts_by_group = False
 
     def groups(self, optimizer_index: int) -> list[Group]:
         return [
@@ -42,8 +43,32 @@ class Access:
             for position, group in enumerate(self.optimizer.param_groups)
         ]
 
+    @abstractmethod
     def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         """The scalars and the moments of a parameter that has state."""
+
+    @abstractmethod
+    def check(self, slot: Slot, scalars: Mapping[str, Any], moments: set[str]) -> None:
+        """Raise ``ValueError`` if saved state with these does not fit the parameter."""
+
+    @abstractmethod
+    def clear(self, slot: Slot) -> None:
+        """Leave the parameter as it was before its first gradient."""
+
+    @abstractmethod
+    def allocate(
+        self, slot: Slot, scalars: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
+    ) -> Mapping[str, Moment]:
+        """Replace a parameter's state, and return the moments, which are yet to be filled."""
+
+
+class AdaptedAccess(Access):
+    def __init__(self, adapter: Adapter) -> None:
+        self.optimizer, self._adapter = adapter.optimizer, adapter
+        self.algorithm, self.flags = adapter.algorithm, adapter.flags
+        self.counts_by_group = adapter.counts_by_group
+
+    def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         step = int(self._adapter.get_step(slot))
         return {"step": step}, portable.live_moments(self._adapter, slot)
 
@@ -57,7 +82,6 @@ class Access:
     def allocate(
         self, slot: Slot, scalars: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
     ) -> Mapping[str, Moment]:
-        """Replace a parameter's state, and return the moments, which are yet to be filled."""
         moments = portable.reallocate(self._adapter, slot, MASTER in dtypes)
         self._adapter.set_step(slot, saved_state.read_step(scalars["step"]))
         return moments
@@ -67,9 +91,7 @@ class OrdinaryAccess(Access):
     """For an optimizer whose state is scalars, and tensors in the shape of their parameter."""
 
     def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.algorithm, self.flags = Algorithm(type(optimizer).__name__), frozenset()
-        self.counts_by_group = False
+        self.optimizer, self.algorithm = optimizer, Algorithm(type(optimizer).__name__)
 
     def export(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         scalars, moments = {}, {}
@@ -143,7 +165,7 @@ def access_to(optimizer: Any) -> Access:
             "A packed checkpoint does not run the optimizer's state-dict hooks.", stacklevel=1
         )
     adapter = adapter_of(inner)
-    return Access(inner, adapter) if adapter else OrdinaryAccess(inner)
+    return AdaptedAccess(adapter) if adapter else OrdinaryAccess(inner)
 
 
 def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Trained]:

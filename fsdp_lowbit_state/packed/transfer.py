@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.moments import CPU_CHUNK, Moment, PlainMoment, QuantizedMoment, norm_of
+from fsdp_lowbit_state.moments import (
+    CPU_CHUNK,
+    Moment,
+    PlainMoment,
+    QuantizedMoment,
+    norm_of,
+    whole_blocks,
+)
 from fsdp_lowbit_state.packed import layout, records, stored
 from fsdp_lowbit_state.packed.datafile import SLICE_BYTES, as_bytes
 from fsdp_lowbit_state.packed.layout import Box
@@ -47,7 +54,7 @@ def raw_copies(
         not arrays
         or not all(array.is_contiguous() for array in arrays)
         or any(field not in piece.record.fields for part in wanted for piece in part.pieces)
-        or not (runs := _same_shard(wanted, field, target) or _whole_blocks(wanted, field, target))
+        or not (runs := _same_shard(wanted, field, target) or _aligned_runs(wanted, field, target))
         or any(run.source.codec != codec for run in runs)
         or any(run.source.dtype != arrays[-1].dtype for run in runs)
     ):
@@ -80,7 +87,7 @@ def _same_shard(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_R
     return [_Run(record.fields[field], 0, 0, record.numel)] if is_same else []
 
 
-def _whole_blocks(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
+def _aligned_runs(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
     """Runs that fill the shard and cut no block, as doubling or halving the ranks mostly gives."""
     runs: list[_Run] = []
     for part in wanted:
@@ -137,7 +144,7 @@ def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:
             yield start, PlainMoment(target.values.detach().view(-1)[start : start + CPU_CHUNK])
     elif isinstance(target, QuantizedMoment) and target.codes.is_contiguous():
         codec = target.codec
-        size = max(CPU_CHUNK // codec.alignment, 1) * codec.alignment
+        size = whole_blocks(CPU_CHUNK, codec)
         for start in range(0, numel, size):
             code_bytes, blocks = codec.locate(start, stop := min(start + size, numel))
             codes, scales = target.codes.view(-1)[code_bytes], target.scales[blocks]

@@ -1,22 +1,17 @@
 """`convert`: from any checkpoint to a torch file, a DCP folder or a packed checkpoint."""
 
-import contextlib
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats import dcp, packed_writer, torch_writer, trees
+from fsdp_lowbit_state.formats import packed_writer, torch_writer, trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
-from fsdp_lowbit_state.packed import manifest
 from fsdp_lowbit_state.patching import without_collections
-from fsdp_lowbit_state.tools import common, structure, verification
+from fsdp_lowbit_state.tools import common, placing, structure, verification
 
 Target = Literal["torch", "dcp", "packed"]
 _DCP_KEYS = re.compile(r"model|optimizer(_\d+)?")
@@ -67,7 +62,7 @@ def convert(
     if to not in ("torch", "dcp", "packed"):
         raise CheckpointError(f"to must be 'torch', 'dcp' or 'packed', not {to!r}.")
     saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
-    _check_destination(target, saved, overwrite)
+    placing.check(target, saved, overwrite)
     common.refuse(saved, structure.problems(saved))
     order = [] if "packed" in saved.format else list(saved.weights)
     is_copy = to == saved.format == "packed" and optimizer is None
@@ -79,7 +74,7 @@ def convert(
         problems += structure.doubts_about_order(saved.optimizers[0], order)
     moments = [moment for one in saved.optimizers for moment in one.moments()]
     tensors = [*moments, *saved.weight_tensors().values()]
-    with _staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
+    with placing.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
         if to == "torch":
             torch_writer.write(staged, saved.optimizers[0], bar.update)
         elif to == "dcp":
@@ -92,10 +87,8 @@ def convert(
         else:
             packed_writer.write(staged, saved, bar.update)
             notes += [] if saved.weights else ['It has no weights: load it with weights="none".']
-        size = sum(
-            path.stat().st_size for path in (staged.iterdir() if to != "torch" else [staged])
-        )
-        _check_destination(target, saved, overwrite)
+        size = sum(path.stat().st_size for path in (staged, *staged.glob("*")) if path.is_file())
+        placing.check(target, saved, overwrite)
     return Conversion(str(saved.path), str(destination), to, size, left_out, problems, notes)
 
 
@@ -124,44 +117,3 @@ def _leave_out(saved: Source, to: Target, label: str | None) -> list[str]:
     left_out += [dotted(key) for key, x in saved.others.items() if not fits(key, x)]
     saved.others = {key: value for key, value in saved.others.items() if fits(key, value)}
     return left_out + saved.unread
-
-
-def _check_destination(target: Path, saved: Source, overwrite: bool) -> None:
-    real = target.resolve()
-    own = [path.resolve() for path in (saved.path, *saved.files)]
-    if real.is_relative_to(own[0]) or any(path.is_relative_to(real) for path in own):
-        raise CheckpointError(
-            f"{str(target)!r} is the source, lies in it or holds it, and the source is never "
-            "changed. Choose another destination."
-        )
-    if not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not overwrite:
-        raise CheckpointError(f"{str(target)!r} exists. Pass --overwrite to replace it.")
-    if target.is_dir() and not (manifest.is_ours(target) or (target / dcp.METADATA).exists()):
-        raise CheckpointError(
-            f"{str(target)!r} is a folder, but no DCP or packed checkpoint, so it is not replaced. "
-            "Name the file or the folder that is to be written."
-        )
-
-
-@contextlib.contextmanager
-def _staged(target: Path) -> Iterator[Path]:
-    """Lend out a hidden path beside ``target``, which takes its place if all goes well."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
-        new, old = folder / "new", folder / "old"
-        try:
-            yield new
-            # A rename replaces only a file with a file.
-            if os.path.lexists(target) and (new.is_dir() or target.is_dir()):
-                target.rename(old)
-            new.replace(target)
-            manifest.sync(target.parent)
-        finally:
-            if os.path.lexists(old) and not os.path.lexists(target):
-                old.rename(target)
-            shutil.rmtree(folder)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {str(target)!r}: {error.strerror}.") from error

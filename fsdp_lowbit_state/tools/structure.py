@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from fsdp_lowbit_state import names
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.optimizer_state import ONE_RANK
 from fsdp_lowbit_state.formats.source import EARLIER, Name, Problem, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.state_dicts import ONE_RANK
 
 _MAYBE_ONE_RANK = Problem(
     "Every moment is one-dimensional, as when only one rank's shards of FSDP1 are saved",

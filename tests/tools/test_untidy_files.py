@@ -117,3 +117,22 @@ def test_missing_weights_of_trainer(lost, tmp_path):
     for path in tmp_path.glob(f"{lost}.safetensors"):
         path.write_bytes(path.read_bytes()[:-1]) if "adapter" in lost else path.unlink()
     assert not tools.verify(tmp_path).ok
+
+
+def test_a_save_of_trainer_that_was_cut_short(tmp_path):
+    torch.save(trained()[1].state_dict(), tmp_path / "optimizer.pt")
+    for name in ("training_args.bin", "scheduler.pt"):
+        torch.save({}, tmp_path / name)
+    (problem,) = tools.verify(tmp_path).problems
+    assert (problem.what, problem.is_error) == ("Trainer's trainer_state.json is missing", True)
+    assert tools.verify(tmp_path / "optimizer.pt").ok
+
+
+def test_names_that_repeat_between_groups_are_no_names(tmp_path):
+    model, _ = trained()
+    optimizer = torch.optim.AdamW([{"params": part.named_parameters()} for part in model])
+    optimizer.step()
+    convert(optimizer.state_dict(), tmp_path)
+    (found,) = tools.inspect(tmp_path / "packed").optimizers
+    assert found.parameters_with_state == 6
+    assert not tools.inspect(tmp_path / "source.pt").optimizers[0].has_names
