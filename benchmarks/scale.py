@@ -67,17 +67,14 @@ def sent(plans: list[Any]) -> list[Any]:
 
 def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     state = narrow_llama(0, ranks, layers)
-    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
+    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0, ranks)
     writer = saving.PackedWriter(folder, planner)
     writer.set_up_storage_writer(True)
     plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
     yield "save: a rank's plan, s", taken
     yield "save: its message, KB", f"{len(pickle.dumps(plan)) / 1000:.0f}"
 
-    description, plans = plan.planner_data, []
-    for rank in range(ranks):  # the key of a sample ends in the index of its piece
-        samples = {key | rank: sample for key, sample in description.samples.items()}
-        plans.append(type(plan)([], planner_data=description._replace(samples=samples)))
+    plans = [plan] * ranks
 
     def coordinate() -> Any:
         return sent(writer.prepare_global_plan(planner.create_global_plan(sent(plans))[0]))[0]

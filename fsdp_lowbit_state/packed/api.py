@@ -181,7 +181,7 @@ def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> Team:
 
 
 def _write(path: PathLike, team: Team, get_contents: Callable[[], saving.Contents]) -> None:
-    planner = saving.PackedSavePlanner(get_contents, team.rank)
+    planner = saving.PackedSavePlanner(get_contents, team.rank, len(team.ranks))
     writer = saving.PackedWriter(path, planner)
     with _as_our_error("save", path):
         try:

@@ -29,7 +29,7 @@ class Description(NamedTuple):
     sections: dict[str, bytes]
     holders: list[Runs]  # who has the pieces of this rank's replicas
     common: bytes
-    samples: dict[int, tuple[float, ...]]  # of the weights, for `check_replicas`
+    samples: bytes = b""  # of the weights that may have replicas, for `check_replicas`
 
 
 class Held(NamedTuple):
@@ -68,7 +68,7 @@ def describe(
         described[section] = pack(rows)
     settings = [group._replace(settings=values.to_json(group.settings)) for group in groups]
     common = pack((settings, dict(aliases), list(object_keys), sorted(topology)))
-    return Description(described, [to_runs(ranks) for ranks in index_of], common, {})
+    return Description(described, [to_runs(ranks) for ranks in index_of], common)
 
 
 def merge(descriptions: Sequence[Description]) -> Manifest:
@@ -123,7 +123,7 @@ def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
     return entry.layout == segment.layout and manifest.owner(entry, shard.piece) == rank
 
 
-def samples(weights: Iterable[tuple[Shard, str, Tensor]]) -> dict[int, tuple[float, ...]]:
+def samples(weights: Iterable[tuple[Shard, str, Tensor]]) -> bytes:
     """A few values from all over each parameter, under a hash of its name and its piece."""
     found = {}
     for shard, name, weight in weights:
@@ -131,14 +131,14 @@ def samples(weights: Iterable[tuple[Shard, str, Tensor]]) -> dict[int, tuple[flo
             step = (weight.numel() // _SAMPLE_SIZE) | 1
             sample = weight.view(-1)[::step][:_SAMPLE_SIZE].tolist()
             found[_name_hash(name) << 32 | shard.piece] = tuple(sample)
-    return found
+    return pack(found)
 
 
 def check_replicas(manifest: Manifest, descriptions: Sequence[Description]) -> None:
     """Refuse to save one copy of weights that have one name, but are not the same."""
     seen: dict[int, tuple[float, ...]] = {}
-    for description in descriptions:
-        for key, sample in description.samples.items():
+    for packed in dict.fromkeys(description.samples for description in descriptions):
+        for key, sample in unpack(packed).items():
             if (first := seen.setdefault(key, sample)) == sample or len(first) != len(sample):
                 continue
             if math.dist(first, sample) > _DRIFT * math.hypot(*first, *sample):

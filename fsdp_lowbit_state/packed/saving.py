@@ -101,9 +101,9 @@ class PackedSavePlanner(dcp.DefaultSavePlanner):
         get_contents: Is called inside DCP's first step, so that its error reaches every rank.
     """
 
-    def __init__(self, get_contents: Callable[[], Contents], rank: int) -> None:
+    def __init__(self, get_contents: Callable[[], Contents], rank: int, ranks: int) -> None:
         super().__init__()
-        self._get_contents, self.rank = get_contents, rank
+        self._get_contents, self.rank, self._ranks = get_contents, rank, ranks
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
@@ -114,7 +114,7 @@ class PackedSavePlanner(dcp.DefaultSavePlanner):
         samples = planning.samples(
             (shard, next(iter(record.starts)), next(iter(record.arrays.values())))
             for shard, record in self._contents.records
-            if record.section == MODEL
+            if record.section == MODEL and len(shard.ranks) < self._ranks
         )
         return dcp.SavePlan([], planner_data=self._contents.description._replace(samples=samples))
 
