@@ -16,10 +16,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    from support.optimizers import CANNOT_STEP
+
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
+            if isinstance(value, str) and value in CANNOT_STEP:
+                item.add_marker(pytest.mark.skip(reason=f"{value}: {CANNOT_STEP[value]}"))
 
 
 @pytest.fixture(autouse=True)

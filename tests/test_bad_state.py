@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable
+from support.optimizers import bnb_buffers
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
@@ -86,7 +87,7 @@ def test_damaged_groups(spoil, message):
 )
 def test_damaged_codes(spoil, message):
     saved = Run(Setup("bnb.AdamW8bit", wrap=False)).train(3).optimizer.state_dict()
-    spoil(saved["state"][15]["__bnb_optimizer_quant_state__"])
+    spoil(bnb_buffers(saved["state"][15]))
     assert_refused(Run(Setup("bnb.AdamW8bit")).train(2), saved, message)
 
 

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from fsdp_lowbit_state import load, make_fsdp_checkpointable, save
-from support.optimizers import BITSANDBYTES, allocation
+from support.optimizers import BITSANDBYTES, CANNOT_STEP, allocation
 from support.paging import use_stand_in_allocator
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup, mesh_1d
 
-KERNELS = [name for name in BITSANDBYTES if name != "bnb.PytorchLARS"]
+KERNELS = [name for name in BITSANDBYTES if name not in ("bnb.PytorchLARS", *CANNOT_STEP)]
 
 
 def train_beside_plain_shards(device):

@@ -7,11 +7,16 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from support import old_bitsandbytes
+
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
 
 
 def output_of(*command):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
+    if old_bitsandbytes.IS_NEEDED:
+        environment["PYTHONPATH"] = f"{TESTS / 'support/startup'}{os.pathsep}{TESTS}"
     done = subprocess.run(
         [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True
     )

@@ -17,7 +17,7 @@ from fsdp_lowbit_state import (
     portable,
 )
 from fsdp_lowbit_state.attach import adapter_of
-from support.frameworks import DRIVERS, Job, train, without_us
+from support.frameworks import DRIVERS, Job, needs_use_dcp, train, without_us
 from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 
@@ -97,6 +97,17 @@ def without_weights(job, folder):
 def test_weights_that_only_rank_0_reads_are_missing(tmp_path):
     job = Job("accelerate", "fsdp2", "full", "bnb.AdamW8bit")
     run_ranks(2, resume_after, without_weights, job, tmp_path, "pytorch_model_fsdp.bin")
+
+
+def with_peft_s_own_names(job, folder):
+    """As accelerate 1.11 names them in the file that holds rank 0's shards alone."""
+    weights = torch.load(path := folder / "checkpoint-3/pytorch_model_fsdp.bin")
+    torch.save({name.replace(".default", ""): value for name, value in weights.items()}, path)
+
+
+def test_adapters_that_would_not_be_loaded(tmp_path):
+    job = Job("Trainer", "fsdp2", "full", "bnb.AdamW8bit", ("lora",))
+    run_ranks(2, resume_after, with_peft_s_own_names, job, tmp_path, "lacks the adapter weight")
 
 
 def without_optimizer_folder(job, folder):
@@ -180,6 +191,7 @@ def resume_by_rank(job, folder):
         train(job, folder, resume=True)
 
 
+@needs_use_dcp
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_files_by_rank_need_as_many_ranks(world_size, tmp_path):
     job = Job("accelerate", "fsdp2", "sharded", "bnb.AdamW8bit", ("no-dcp",))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_lowbit_state import tools
-from support.frameworks import DRIVERS, Job, check_resume, train, without_us
+from support.frameworks import DRIVERS, Job, check_resume, needs_use_dcp, train, without_us
 from support.ranks import run_ranks
 
 LIBRARIES = ["ao.AdamW8bit", "bnb.AdamW8bit"]
@@ -58,6 +58,7 @@ def test_with_options(framework, options, layout, files, tmp_path):
     resume([Job(framework, layout, files, name, options) for name in LIBRARIES], tmp_path)
 
 
+@needs_use_dcp
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_accelerate_without_dcp(layout, tmp_path):
     resume(

@@ -10,10 +10,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torchao.optim import AdamW8bit
 
 from fsdp_lowbit_state import algorithms, make_fsdp_checkpointable, moments, native
-from support.optimizers import OPTIMIZERS, allocation, decoded_by_library
+from support.optimizers import NESTS, OPTIMIZERS, allocation, decoded_by_library
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
+from support.versions import is_before
 
 
 def through_a_file(state_dict):
@@ -161,12 +162,19 @@ def save_one_matrix(optimizer_class, wrap):
     return FSDP.optim_state_dict(model, optimizer)["state"]["weight"]["exp_avg"]
 
 
+# Later releases nest their codes and scales, where FSDP1 does not see them as tensors.
+BNB_ERROR = (
+    "must match the size of tensor|Boolean value of Tensor" if NESTS else "dtype == info.dtype"
+)
+
+
 @pytest.mark.parametrize(
     ("optimizer_class", "error"),
     [
-        (Fp32LookingAdamW8bit, r"Expected dtype == info.dtype"),
-        (AdamW8bit, r"aten.cat"),
-        (bnb.optim.AdamW8bit, r"must match the size of tensor|Boolean value of Tensor"),
+        # torch 2.9 has this as a bare `assert`, and 2.13 says "Expected dtype == info.dtype".
+        (Fp32LookingAdamW8bit, r"dtype == info.dtype"),
+        (AdamW8bit, r"dtype == info.dtype" if is_before("torchao", "0.18") else r"aten.cat"),
+        (bnb.optim.AdamW8bit, BNB_ERROR),
     ],
 )
 def test_the_stock_fsdp1_save_fails_unwrapped_and_passes_wrapped(optimizer_class, error):

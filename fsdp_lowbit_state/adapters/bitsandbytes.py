@@ -27,6 +27,8 @@ _ALGORITHMS = {
 }
 # Clipping the update's norm is all that sets these apart.
 _WITHOUT_CLIPPING = {"lamb": "adam", "lars": "momentum"}
+# By the key that each adds to a parameter's state.
+_REMOVED_OPTIONS = {"gnorm_vec": "percentile_clipping", "max1": "block_wise=False"}
 
 
 class _StepOnShards:
@@ -83,6 +85,7 @@ class BitsAndBytesAdapter(Adapter):
                 f"{type(optimizer).__name__} runs the bitsandbytes kernel {name!r}, but only "
                 f"{sorted(_ALGORITHMS)} are known. Register an adapter for it."
             )
+        self._refuse_removed_options()
         if not self.optimizer.args.max_unorm:
             name = _WITHOUT_CLIPPING.get(name, name)
         self.algorithm = _ALGORITHMS[name]
@@ -90,6 +93,19 @@ class BitsAndBytesAdapter(Adapter):
             self.flags = ADEMAMIX_SETTINGS
         self._has_checked_overrides = False
         self._note_overrides()
+
+    def _refuse_removed_options(self) -> None:
+        """bitsandbytes 0.48 has two options whose state a resume would not bring back."""
+        args = self.optimizer.args
+        if getattr(args, "percentile_clipping", 100) < 100:
+            why = "percentile_clipping keeps each shard's last 100 gradient norms. Leave it at 100"
+        elif args.optim_bits == 8 and not getattr(args, "block_wise", True):
+            why = "block_wise=False has one scale for a whole shard. Leave it on"
+        else:
+            return
+        raise UnsupportedOptimizerError(
+            f"Cannot checkpoint {type(self.optimizer).__name__}: {why}, as newer releases do."
+        )
 
     def _note_overrides(self) -> None:
         """Remember which parameters the modules' overrides are for, whenever that can be seen.
@@ -108,11 +124,17 @@ class BitsAndBytesAdapter(Adapter):
             self.optimizer.check_overrides()
             self._has_checked_overrides = True
         if slot.index in self._overrides:
-            self.optimizer.mng.pid2config[id(slot.param)] = self._overrides[slot.index]
+            # As `check_overrides` does where it finds the parameter.
+            manager, config = self.optimizer.mng, self._overrides[slot.index]
+            manager.pid2config[id(slot.param)] = config
+            manager.index2config[slot.group_index, slot.index_in_group] = config
         self.optimizer.init_state(slot.group, slot.param, slot.group_index, slot.index_in_group)
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
-        return native.bnb_moments(self.state(slot), self.algorithm, slot.param.device, is_live=True)
+        state = self.state(slot)
+        if removed := [option for key, option in _REMOVED_OPTIONS.items() if key in state]:
+            raise ValueError(f"an override sets {removed[0]}, whose state no checkpoint holds")
+        return native.bnb_moments(state, self.algorithm, slot.param.device, is_live=True)
 
     def can_free(self, slot: Slot) -> bool:
         # `is_paged` is no evidence: it survives `torch.save` on what is then an ordinary tensor.

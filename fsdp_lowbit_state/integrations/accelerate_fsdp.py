@@ -1,12 +1,14 @@
 """Amends the four functions by which accelerate, and so Trainer, save and load under FSDP."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from accelerate.utils import fsdp_utils
 from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from accelerate.utils.modeling import is_peft_model
 from torch import nn
@@ -16,10 +18,10 @@ from fsdp_lowbit_state.attach import adapter_of, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.integrations.peft import restoring_adapters
+from fsdp_lowbit_state.integrations.peft import require_adapters, restoring_adapters
 from fsdp_lowbit_state.integrations.sharded_tensors import allowing_sharded_tensors
 from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.patching import Patch, replaced
 
 
 def is_ours(optimizer: Any) -> bool:
@@ -43,6 +45,26 @@ def _weights(model: nn.Module, adapter_only: bool) -> api.Weights:
     return "trainable" if adapter_only and is_peft_model(model) else "all"
 
 
+def _uses_dcp(use_dcp: bool = True) -> bool:
+    """Takes the arguments after ``adapter_only``, of which accelerate 1.11 has none."""
+    return use_dcp
+
+
+def _gathers_adapters(fsdp_plugin: Any, model: nn.Module, adapter_only: bool) -> bool:
+    is_full = fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT
+    return is_full and fsdp_plugin.fsdp_version == 2 and adapter_only and is_peft_model(model)
+
+
+def _trainable_only() -> contextlib.AbstractContextManager[None]:
+    """Stands in for ``adapter_only``, as accelerate 1.16 does. 1.11 saves rank 0's shards alone."""
+    prepare = fsdp_utils._prepare_sd_options
+
+    def prepare_options(*args: Any) -> Any:
+        return dataclasses.replace(prepare(*args), ignore_frozen_params=True, strict=False)
+
+    return replaced(fsdp_utils, "_prepare_sd_options", prepare_options)
+
+
 def _save_fsdp_model(
     original: Callable[..., None],
     fsdp_plugin: Any,
@@ -51,18 +73,20 @@ def _save_fsdp_model(
     output_dir: str,
     model_index: int = 0,
     adapter_only: bool = False,
-    use_dcp: bool = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    where = (output_dir, model_index, adapter_only, use_dcp)
+    save = functools.partial(original, fsdp_plugin, accelerator, model, output_dir, model_index)
     folder = _model_folder(output_dir, model_index)
     if not uses_ours(accelerator):
-        original(fsdp_plugin, accelerator, model, *where)
+        save(adapter_only, *args, **kwargs)
     elif packed.is_wanted(accelerator._optimizers):
         optimizers = _optimizers_of(accelerator, model)
         api.save(folder, model, optimizers, weights=_weights(model, adapter_only))
     else:
-        with failing_together():
-            original(fsdp_plugin, accelerator, model, *where)
+        is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
+        with failing_together(), _trainable_only() if is_gathered else contextlib.nullcontext():
+            save(adapter_only and not is_gathered, *args, **kwargs)
             packed.retire(folder)
 
 
@@ -92,28 +116,32 @@ def _load_fsdp_model(
     input_dir: str,
     model_index: int = 0,
     adapter_only: bool = False,
-    use_dcp: bool = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    load = functools.partial(
-        original, fsdp_plugin, accelerator, model, input_dir, model_index, adapter_only, use_dcp
-    )
+    load = functools.partial(original, fsdp_plugin, accelerator, model, input_dir, model_index)
     if not uses_ours(accelerator):
-        return load()
+        return load(adapter_only, *args, **kwargs)
     if packed.is_found(folder := _model_folder(input_dir, model_index)):
         return api.load(folder, model, weights=_weights(model, adapter_only))
+    use_dcp = _uses_dcp(*args, **kwargs)
+    is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
     # A rank that failed to read its file would leave the others waiting.
     with failing_together():
         if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
             if accelerator.is_main_process or not accelerator.is_fsdp2:
-                loading.read_file(full_file(input_dir, FSDP_MODEL_NAME, model_index))
+                weights = loading.read_file(full_file(input_dir, FSDP_MODEL_NAME, model_index))
+                if is_gathered:
+                    require_adapters(model, weights)
         elif not use_dcp:
             _read_rank_file(input_dir, FSDP_MODEL_NAME, model_index)
     is_fsdp1_lora = adapter_only and not accelerator.is_fsdp2 and is_peft_model(model)
     with (
         contextlib.nullcontext() if use_dcp else allowing_sharded_tensors(),
         restoring_adapters(model) if is_fsdp1_lora else contextlib.nullcontext(),
+        _trainable_only() if is_gathered else contextlib.nullcontext(),
     ):
-        return load()
+        return load(adapter_only and not is_gathered, *args, **kwargs)
 
 
 def _load_fsdp_optimizer(
@@ -125,7 +153,8 @@ def _load_fsdp_optimizer(
     input_dir: str,
     optimizer_index: int = 0,
     adapter_only: bool = False,
-    use_dcp: bool = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     if uses_ours(accelerator):
         model = loading.owner(optimizer, [model, *accelerator._models])
@@ -137,8 +166,8 @@ def _load_fsdp_optimizer(
                 api.load(folder, model, optimizers, weights="none")
             return
     if adapter_of(optimizer) is None:
-        where = (input_dir, optimizer_index, adapter_only, use_dcp)
-        return original(fsdp_plugin, accelerator, optimizer, model, *where)
+        where = (input_dir, optimizer_index, adapter_only)
+        return original(fsdp_plugin, accelerator, optimizer, model, *where, *args, **kwargs)
 
     if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
         broadcast, state_dict = fsdp_plugin.optim_state_dict_config.rank0_only, None
@@ -147,7 +176,7 @@ def _load_fsdp_optimizer(
                 path = full_file(input_dir, OPTIMIZER_NAME, optimizer_index)
                 state_dict = loading.read_file(path)
         loading.load_full(model, optimizer, state_dict, broadcast=broadcast)
-    elif use_dcp:
+    elif _uses_dcp(*args, **kwargs):
         folder = optimizer_folder(input_dir, optimizer_index)
         if folder.name == folder.parent.name:  # accelerate accepts that folder itself
             folder = folder.parent

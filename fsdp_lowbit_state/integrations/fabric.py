@@ -54,7 +54,7 @@ class _LowBit(Strategy):
             packed.save(path, model, optimizers, extra=extra)
 
     def load_checkpoint(
-        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+        self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         path = Path(self.broadcast(path))
         loading.require_readable(path)
@@ -63,12 +63,12 @@ class _LowBit(Strategy):
                 path, state if isinstance(state, dict) else {"model": state}, strict
             )
         if not isinstance(state, dict):
-            return super().load_checkpoint(path, state, strict, weights_only)
+            return super().load_checkpoint(path, state, strict, *args, **kwargs)
 
         ours = {key: value for key, value in state.items() if adapter_of(value)}
         rest = {key: value for key, value in state.items() if key not in ours}
         with failing_together():
-            remainder = super().load_checkpoint(path, rest, strict, weights_only)
+            remainder = super().load_checkpoint(path, rest, strict, *args, **kwargs)
 
         for key, value in rest.items():
             if value is not state[key] and isinstance(state[key], Stateful):

@@ -73,19 +73,19 @@ class _LowBit(Strategy):
         optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
         packed.save(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         path = Path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
         state = self.lightning_module.trainer.state
         if packed.is_found(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
-            rest = _Rest({}, weights_only)
+            rest = _Rest({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
             api.load(path, self.model, optimizers, extra={"lightning": rest})
             return rest.checkpoint
 
         # Each stock strategy goes by one of these to tell whether there are optimizers to load.
         with failing_together(), replaced(state, "fn", None), replaced(self, "_optimizers", []):
-            checkpoint = super().load_checkpoint(path, weights_only=weights_only)
+            checkpoint = super().load_checkpoint(path, *args, **kwargs)
         if state.fn != TrainerFn.FITTING:
             return checkpoint
 

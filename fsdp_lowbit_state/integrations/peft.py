@@ -1,7 +1,7 @@
-"""Mends peft's loading of adapters into an FSDP1 model, which silently loads none of them."""
+"""Mends the loading of peft's adapters into an FSDP model, which can silently load none of them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -11,6 +11,18 @@ from fsdp_lowbit_state import names
 from fsdp_lowbit_state.errors import InvalidStateError
 
 _PREFIX = "base_model.model."
+
+
+def require_adapters(model: Any, weights: Mapping[str, Any]) -> None:
+    """Refuse a full state dict that lacks a trainable weight, which the load would pass over."""
+    saved = set(map(names.canonical, weights))
+    for param, own in names.of_parameters(model).items():
+        if param.requires_grad and saved.isdisjoint(map(names.canonical, own)):
+            raise InvalidStateError(
+                f"The checkpoint lacks the adapter weight {own[0]!r}. It is of another peft "
+                "configuration, or an older accelerate saved it without this package, and then it "
+                "holds rank 0's shards alone."
+            )
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The same six steps of training through each framework, with its own save and resume calls."""
 
+import inspect
 import logging
 import os
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ import bitsandbytes as bnb
 import datasets
 import lightning as L
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -29,8 +31,14 @@ from fsdp_lowbit_state.integrations import lightning as our_lightning
 from support.cpu_fsdp import allow_fsdp_on_the_cpu
 from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
 from support.training import VOCABULARY, Block, Model, local_weights
+from support.versions import is_before
 
 STEPS, STOP = 6, 3
+
+needs_use_dcp = pytest.mark.skipif(
+    "use_dcp" not in inspect.signature(accelerate.utils.save_fsdp_model).parameters,
+    reason="this accelerate has no use_dcp=False",
+)
 
 
 @dataclass(frozen=True)
@@ -262,6 +270,10 @@ def _trainer(job, folder, save, resume, result):
         }
         config |= {"use_orig_params": job.layout != "fsdp1-flat", "sync_module_states": False}
         settings |= {"fsdp": True, "fsdp_config": config}
+        if is_before("transformers", "5"):  # which leaves these to `accelerate launch`
+            settings["fsdp"] = "full_shard auto_wrap"
+            os.environ["FSDP_VERSION"] = str(config["version"])
+            os.environ["FSDP_STATE_DICT_TYPE"] = config["state_dict_type"]
 
     rows = torch.randint(3, VOCABULARY, (48, 12), generator=torch.Generator().manual_seed(0))
     texts = [[" ".join(f" w{i}" for i in part) for part in row.view(3, 4)] for row in rows]

@@ -35,6 +35,8 @@ def load():
     """
     sys.path.append(str(Path(sys.prefix) / "no-deps"))
     sys.modules["transformer_engine"] = None
+    # Megatron-Core 0.16 names this as it is imported, and torch 2.16 has removed it.
+    vars(torch.jit).setdefault("script", lambda function: function)
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.optimizer
     from megatron.core.dist_checkpointing.strategies import filesystem_async

@@ -6,7 +6,7 @@ import bitsandbytes as bnb
 import torch
 from torchao import optim as ao
 
-from support import transformer_engine
+from support import old_bitsandbytes, transformer_engine
 
 _compile = torch.compile
 _compile_once = cache(_compile)
@@ -54,6 +54,8 @@ BITSANDBYTES = {
     for name, value in vars(bnb.optim).items()
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
 }
+NESTS = "state_dict" in vars(bnb.optim.optimizer.Optimizer8bit)
+CANNOT_STEP = old_bitsandbytes.CANNOT_STEP
 OPTIMIZERS = TORCH | TORCHAO | BITSANDBYTES
 
 
@@ -114,6 +116,11 @@ def decoded_by_library(state):
                 )
             moments.append(part.clone())
     return moments
+
+
+def bnb_buffers(entry):
+    """Where one parameter's entry in bitsandbytes' own state dict has its tensors."""
+    return entry["__bnb_optimizer_quant_state__"] if NESTS else entry
 
 
 def holds_codes(optimizer):

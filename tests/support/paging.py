@@ -26,5 +26,6 @@ def use_stand_in_allocator(setattr):
     setattr(bnb_functional, "fill", torch.Tensor.fill_)
     setattr(bnb_functional, "prefetch_tensor", prefetch_tensor)
     for module in (optimizer, ademamix):
-        setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda"))
+        if hasattr(module, "_PAGED_DEVICE_TYPES"):  # older releases page on any device
+            setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda"))
     return allocated

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import CheckpointError, tools
+from support.optimizers import bnb_buffers
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
@@ -77,10 +78,6 @@ def state_dict(name="torch.AdamW"):
     return Run(Setup(name, wrap=False)).train(3).optimizer.state_dict()
 
 
-def nested(entry):
-    return entry["__bnb_optimizer_quant_state__"]
-
-
 @pytest.mark.parametrize(
     ("name", "damage", "text"),
     [
@@ -95,9 +92,9 @@ def nested(entry):
         ("ao.AdamW8bit", lambda s: s["exp_avg"].scale[0].fill_(torch.nan), "holds NaN"),
         ("ao.AdamWFp8", lambda s: s["exp_avg_sq"].codes.view(torch.uint8).fill_(200), "negative"),
         ("ao.AdamWFp8", lambda s: s["exp_avg"].codes.view(torch.uint8)[0].fill_(127), "holds NaN"),
-        ("bnb.AdamW8bit", lambda s: nested(s)["absmax2"].neg_(), "cannot be negative"),
-        ("bnb.AdamW8bit", lambda s: nested(s).pop("absmax1"), "absmax1 is missing"),
-        ("bnb.AdamW8bit", lambda s: nested(s).update(absmax1=torch.ones(3)), "3 scales"),
+        ("bnb.AdamW8bit", lambda s: bnb_buffers(s)["absmax2"].neg_(), "cannot be negative"),
+        ("bnb.AdamW8bit", lambda s: bnb_buffers(s).pop("absmax1"), "absmax1 is missing"),
+        ("bnb.AdamW8bit", lambda s: bnb_buffers(s).update(absmax1=torch.ones(3)), "3 scales"),
     ],
 )
 def test_bad_values(name, damage, text, tmp_path):
