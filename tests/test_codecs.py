@@ -9,6 +9,7 @@ from torchao.optim.subclass_fp8 import OptimStateFp8
 
 from fsdp_lowbit_state import algorithms, moments, native
 from fsdp_lowbit_state.adapters import Codec, PlainMoment, QuantizedMoment
+from support.old_bitsandbytes import quantize_blockwise
 
 
 class TorchAO:
@@ -32,7 +33,7 @@ class BitsAndBytes:
     def quantize(self, values, signed):
         codebook = bnb_functional.create_dynamic_map(signed).to(values.device)
         ops, size = torch.ops.bitsandbytes, self.block_size
-        codes, scales = ops.quantize_blockwise(values, codebook, size)
+        codes, scales = quantize_blockwise(values, codebook, size)
         state = {"state1": codes, "absmax1": scales, "qmap1": codebook}
         (moment,) = native.bnb_moments(state, algorithms.LION, values.device).values()
         return moment, lambda: ops.dequantize_blockwise(codes, scales, codebook, size, values.dtype)

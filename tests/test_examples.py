@@ -1,6 +1,5 @@
 """The examples and the demo run as the docs say."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +8,12 @@ import pytest
 
 from support import old_bitsandbytes
 
-TESTS = Path(__file__).parent
-EXAMPLES = TESTS.parent / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(*command):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
-    if old_bitsandbytes.IS_NEEDED:
-        environment["PYTHONPATH"] = f"{TESTS / 'support/startup'}{os.pathsep}{TESTS}"
+    environment = old_bitsandbytes.environment()
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
     done = subprocess.run(
         [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True
     )

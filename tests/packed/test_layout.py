@@ -12,6 +12,7 @@ from torch import nn
 
 from fsdp_lowbit_state import load, save
 from fsdp_lowbit_state.packed import datafile, layout, manifest, stored, transfer
+from support import old_bitsandbytes
 from support.ranks import run_ranks
 from support.training import Run, Setup
 
@@ -101,7 +102,9 @@ def test_every_dtype_and_arrays_longer_than_a_slice(dtype, tmp_path):
 def test_what_ranks_send_and_read_grows_no_faster_than_the_ranks():
     script = Path(__file__).parents[2] / "benchmarks" / "scale.py"
     command = [sys.executable, script, "--layers", "1", "--ranks", "512", "4096"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=old_bitsandbytes.environment(), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     rows = {
         title: cells for title, *cells in (x[2:-2].split(" | ") for x in done.stdout.split("\n"))

@@ -31,7 +31,7 @@ from fsdp_lowbit_state import (
 )
 from fsdp_lowbit_state.codecs import Codec
 from fsdp_lowbit_state.packed import datafile
-from support.optimizers import KINDS, OPTIMIZERS, ORDINARY
+from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, ORDINARY
 from support.ranks import run_ranks
 from support.resume import check_each
 from support.routes import ROUTES
@@ -49,7 +49,7 @@ def check_without_encoding(setups, route, folder, **options):
 
 @pytest.mark.parametrize("layout", ["single", "fsdp1", "fsdp1-flat", "fsdp2"])
 def test_every_optimizer(layout, device, tmp_path):
-    setups = [Setup(name, layout, device=device) for name in OPTIMIZERS]
+    setups = [Setup(name, layout, device=device) for name in OPTIMIZERS if name not in CANNOT_STEP]
     if layout == "single":
         check_without_encoding(setups, "packed", tmp_path)
     else:
@@ -106,7 +106,8 @@ def test_bytes_per_parameter(name, limit, tmp_path):
 
 def save_without_gathering(layout, folder):
     run = Run(Setup("torch.AdamW", layout)).train(5)
-    with mock.patch.object(dist, "all_gather_single", side_effect=AssertionError("it gathered")):
+    gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    with mock.patch.object(dist, gather, side_effect=AssertionError("it gathered")):
         save(folder, run.model, run.optimizer)
 
 

@@ -4,6 +4,9 @@ Allocation, settings and the 32-bit update are still the library's. The 8-bit up
 runs the 32-bit one, and rounds to the nearest code.
 """
 
+import os
+from pathlib import Path
+
 import torch
 from bitsandbytes import functional
 from torch.nn.functional import pad
@@ -29,10 +32,17 @@ CANNOT_STEP = (
 )
 
 
-def _blocks(values, scales):
+def environment():
+    """For a script of ours that steps in a process of its own."""
+    tests = Path(__file__).parents[1]
+    path = os.pathsep.join(map(str, (tests / "support/startup", tests)))
+    return os.environ | ({"PYTHONPATH": path} if IS_NEEDED else {})
+
+
+def _blocks(values, scales, size=BLOCK):
     """AdEMAMix stacks two moments, each with its own row of scales."""
     rows = values.reshape(*scales.shape[:-1], -1)
-    return pad(rows, (0, -rows.shape[-1] % BLOCK)).view(*scales.shape, BLOCK)
+    return pad(rows, (0, -rows.shape[-1] % size)).view(*scales.shape, size)
 
 
 def _unblocked(blocks, like):
@@ -44,11 +54,21 @@ def _decode(codes, codebook, scales):
     return _unblocked(_blocks(codebook[codes.int()], scales) * scales[..., None], codes)
 
 
-def _encode(values, codes, codebook, scales):
-    blocks = _blocks(values, scales)
+def _encode(values, codes, codebook, scales, block_size=BLOCK):
+    blocks = _blocks(values, scales, block_size)
     scales.copy_(blocks.abs().amax(-1))
     scaled = (blocks / scales[..., None]).nan_to_num(0)
     codes.copy_(_unblocked(torch.bucketize(scaled, (codebook[1:] + codebook[:-1]) / 2), codes))
+
+
+def quantize_blockwise(values, codebook, block_size):
+    """Those releases' quantizer for the CPU overwrites the codebook, and can crash the process."""
+    if not (IS_NEEDED and values.is_cpu):
+        return torch.ops.bitsandbytes.quantize_blockwise(values, codebook, block_size)
+    codes = torch.empty_like(values, dtype=torch.uint8)
+    scales = torch.empty(-(-values.numel() // block_size))
+    _encode(values, codes, codebook, scales, block_size)
+    return codes, scales
 
 
 def _stand_in():

@@ -1,3 +1,3 @@
-"""On ``PYTHONPATH``, this gives the examples' processes the stand-in kernels."""
+"""On ``PYTHONPATH``, this gives a script's processes the stand-in kernels."""
 
 import support.old_bitsandbytes  # noqa: F401
