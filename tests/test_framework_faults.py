@@ -18,7 +18,7 @@ from fsdp_lowbit_state import (
 )
 from fsdp_lowbit_state.attach import adapter_of
 from support.frameworks import DRIVERS, Job, needs_use_dcp, train, without_us
-from support.optimizers import OPTIMIZERS
+from support.optimizers import OPTIMIZERS, needs_nesting
 from support.ranks import run_ranks
 
 FULL_FILES = {
@@ -134,6 +134,7 @@ def test_a_missing_folder(tmp_path):
     run_ranks(2, resume_after, without_optimizer_folder, job, tmp_path, "not a finished DCP")
 
 
+@needs_nesting
 @pytest.mark.parametrize(
     ("files", "message"), [("full", "has the shape"), ("sharded", "bitsandbytes without")]
 )

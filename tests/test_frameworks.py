@@ -10,10 +10,14 @@ import torch.distributed as dist
 from fsdp_lowbit_state import tools
 from support.frameworks import DRIVERS, Job, check_resume, needs_use_dcp, train, without_us
 from support.ranks import run_ranks
+from support.versions import is_before
 
 LIBRARIES = ["ao.AdamW8bit", "bnb.AdamW8bit"]
 SHARDED = [(layout, files) for layout in ("fsdp1", "fsdp2") for files in ("full", "sharded")]
 LAYOUTS = [*SHARDED, ("fsdp1-flat", "full"), ("fsdp1-flat", "sharded"), ("ddp", "full")]
+DPO_UNDER_FSDP2 = pytest.mark.skipif(
+    is_before("trl", "1"), reason="trl 0.24 shards the reference model with FSDP1 alone"
+)
 
 
 def check_each(jobs, folder, is_old=False):
@@ -72,7 +76,7 @@ def test_accelerate_without_dcp(layout, tmp_path):
         (("sft",), "ao.AdamW4bit", "fsdp2", "sharded"),
         (("sft", "lora"), "bnb.AdamW8bit", "fsdp1", "full"),
         (("dpo",), "bnb.PagedAdamW32bit", "fsdp1", "full"),
-        (("dpo",), "bnb.PagedAdamW32bit", "fsdp2", "sharded"),
+        pytest.param(("dpo",), "bnb.PagedAdamW32bit", "fsdp2", "sharded", marks=DPO_UNDER_FSDP2),
         (("dpo",), "bnb.PagedAdamW32bit", "ddp", "full"),
         (("lora",), "bnb.AdamW8bit", "ddp", "full"),
         (("lora",), "bnb.AdamW8bit", "fsdp1-flat", "sharded"),

@@ -154,7 +154,8 @@ def _write_file(
                 zero = torch.zeros((), dtype=value.dtype, device="cpu")
                 torch.save(zero.expand(layout.sizes(box)), file)
             else:
-                torch.save(value.load(box), file)
+                torch.save(slab := value.load(box), file)
+                slab.untyped_storage().resize_(0)  # torch 2.9 leaves it in a reference cycle
                 advance(layout.numel(box))
             written[index] = _StorageInfo(path.name, start, file.tell() - start)
         file.flush()

@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 import bitsandbytes as bnb
+import pytest
 import torch
 from torchao import optim as ao
 
@@ -55,6 +56,9 @@ BITSANDBYTES = {
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
 }
 NESTS = "state_dict" in vars(bnb.optim.optimizer.Optimizer8bit)
+needs_nesting = pytest.mark.skipif(
+    not NESTS, reason="this bitsandbytes fails to save flat parameters, so no such file exists"
+)
 CANNOT_STEP = old_bitsandbytes.CANNOT_STEP
 OPTIMIZERS = TORCH | TORCHAO | BITSANDBYTES
 

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import CheckpointError, tools
-from support.optimizers import bnb_buffers
+from support.optimizers import NESTS, bnb_buffers, needs_nesting
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
@@ -41,10 +41,11 @@ def save_disasters(folder):
         if dist.get_rank() == 0:
             torch.save(state, folder / name)
 
-    flat = Run(Setup("bnb.AdamW8bit", "fsdp1-flat", wrap=False)).train(3)
-    save("flat.pt", full := FSDP.optim_state_dict(flat.model, flat.optimizer))
-    save("flat-with-weights.pt", {"model": flat.model.state_dict(), "optimizer": full})
-    ROUTES["fsdp1-sharded"].save(flat, folder / "flat-dcp")
+    if NESTS:
+        flat = Run(Setup("bnb.AdamW8bit", "fsdp1-flat", wrap=False)).train(3)
+        save("flat.pt", full := FSDP.optim_state_dict(flat.model, flat.optimizer))
+        save("flat-with-weights.pt", {"model": flat.model.state_dict(), "optimizer": full})
+        ROUTES["fsdp1-sharded"].save(flat, folder / "flat-dcp")
 
     for layout in ("fsdp1", "fsdp2"):
         run = Run(Setup("ao.AdamW8bit", layout, wrap=False)).train(3)
@@ -63,7 +64,14 @@ def disasters(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["flat.pt", "flat-with-weights.pt", "flat-dcp", "fsdp1-ungathered.pt", "fsdp2-ungathered.pt"],
+    [
+        *(
+            pytest.param(name, marks=needs_nesting)
+            for name in ("flat.pt", "flat-with-weights.pt", "flat-dcp")
+        ),
+        "fsdp1-ungathered.pt",
+        "fsdp2-ungathered.pt",
+    ],
 )
 def test_one_rank_s_shard_alone(name, disasters, tmp_path):
     assert_refused(disasters / name, tmp_path, "only one rank's shard")
