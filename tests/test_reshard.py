@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_lowbit_state import InvalidStateError
-from support.optimizers import KINDS, allocation
+from support.optimizers import CANNOT_STEP, KINDS, allocation
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
@@ -159,7 +159,7 @@ def test_another_algorithm_is_refused(source, tmp_path):
     ROUTES["full"].save(run, tmp_path)
     ROUTES["packed"].save(run, tmp_path)
     native = Run(Setup(source, wrap=False)).train(2).optimizer.state_dict()
-    for target in (Run(Setup(name)) for name in ALGORITHMS if name != source):
+    for target in (Run(Setup(name)) for name in ALGORITHMS if name not in (source, *CANNOT_STEP)):
         with pytest.raises(dcp.CheckpointException, match="Missing key"):
             ROUTES["dcp"].load(target, tmp_path)
         for route in ("full", "packed"):

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import KINDS, OPTIMIZERS
+from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS
 from support.ranks import run_ranks
 from support.resume import check_each, check_resume
 from support.routes import ROUTES
@@ -47,7 +47,7 @@ def test_every_optimizer_in_one_process(name, device, tmp_path):
 
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_every_optimizer_sharded(layout, device, tmp_path):
-    setups = [Setup(name, layout, device=device) for name in OPTIMIZERS]
+    setups = [Setup(name, layout, device=device) for name in OPTIMIZERS if name not in CANNOT_STEP]
     run_ranks(2, check_each, setups, "dcp", tmp_path, timeout=240)
 
 

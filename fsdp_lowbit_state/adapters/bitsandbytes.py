@@ -100,11 +100,11 @@ class BitsAndBytesAdapter(Adapter):
         if getattr(args, "percentile_clipping", 100) < 100:
             why = "percentile_clipping keeps each shard's last 100 gradient norms. Leave it at 100"
         elif args.optim_bits == 8 and not getattr(args, "block_wise", True):
-            why = "block_wise=False has one scale for a whole shard. Leave it on"
+            why = "block_wise=False has one scale for a whole shard. Use blocks or 32 bits"
         else:
             return
         raise UnsupportedOptimizerError(
-            f"Cannot checkpoint {type(self.optimizer).__name__}: {why}, as newer releases do."
+            f"Cannot checkpoint {type(self.optimizer).__name__}: {why}, or upgrade bitsandbytes."
         )
 
     def _note_overrides(self) -> None:

@@ -15,21 +15,18 @@ BLOCK = 256
 IS_NEEDED = not torch._C._dispatch_has_computed_kernel_for_dispatch_key(
     "bitsandbytes::optimizer_update_8bit_blockwise", "CPU"
 )
-# On any device, and with no code of ours.
-CANNOT_STEP = (
-    {
-        **dict.fromkeys(
-            ("bnb.LAMB8bit", "bnb.LARS", "bnb.LARS8bit", "bnb.LARS32bit"),
-            "this bitsandbytes has no kernel for it",
-        ),
-        **dict.fromkeys(
-            ("bnb.AdEMAMix32bit", "bnb.PagedAdEMAMix32bit"),
-            "this bitsandbytes allocates one of its two first moments",
-        ),
-    }
+_FAULTS = {
+    ("LARS", "LARS32bit"): "has no kernel for it on any device",
+    ("AdEMAMix32bit", "PagedAdEMAMix32bit"): "allocates only one of its two first moments",
+    ("LAMB8bit", "LARS8bit"): "has it only with block_wise=False, for CUDA, and that is refused",
+}
+# The rows of the table of optimizers that are skipped, and why.
+CANNOT_STEP = {
+    f"bnb.{name}": f"this bitsandbytes {why}"
+    for names, why in _FAULTS.items()
+    for name in names
     if IS_NEEDED
-    else {}
-)
+}
 
 
 def environment():
