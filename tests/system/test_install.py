@@ -30,7 +30,7 @@ def test_the_main_job(source, tmp_path):
 
     run(sys.executable, "-m", "venv", "venv")
     shutil.copy(Path(__file__).with_name("job.py"), tmp_path)
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"  # older pip wants a host
     if source == "wheel":
         run("pip", "wheel", "--no-deps", ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
