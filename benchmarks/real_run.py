@@ -6,7 +6,6 @@ language reference that comes with Python. `make real-run` shows how to launch t
 
 import argparse
 import itertools
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -178,7 +177,6 @@ def main() -> None:
             print(
                 f"| {own} | {label} | {change.abs().max():.2g} | {change.mean():+.2g} |", flush=True
             )
-            args.plot.with_suffix(".json").write_text(json.dumps(results) + "\n")
     plot(results, args.plot)
 
 
