@@ -132,6 +132,7 @@ class Result(NamedTuple):
     host: int
     peer_host: int
     device: int | None
+    is_single: bool  # timed once, with no warm-up
 
 
 def contest(
@@ -157,7 +158,9 @@ def contest(
     is_long = _most(round(sum(times.values()))) > LONG_SECONDS
     times |= medians(({} if is_long else works) | {"raw": raw()}, repeats, 1, before, False)
     best = min(peers, key=times.__getitem__)
-    return Result(times["ours"], times[best], times["raw"], hosts["ours"], hosts[best], device)
+    return Result(
+        times["ours"], times[best], times["raw"], hosts["ours"], hosts[best], device, is_long
+    )
 
 
 RESULT_COLUMNS = ("s", "x peer", "x raw", "host MiB", "peer's", "device MiB", "growth", "of memory")
@@ -166,14 +169,14 @@ RESULT_COLUMNS = ("s", "x peer", "x raw", "host MiB", "peer's", "device MiB", "g
 def result_cells(small: Result, large: Result) -> list[str]:
     """The larger size's figures, and how they have grown from those of a tenth of it."""
     return [
-        f"{large.time:.3f}",
+        f"{large.time:.3f}{'*' * large.is_single}",
         f"{large.time / large.peer:.2f}",
         f"{large.time / large.raw:.1f}" if large.raw > 1e-3 else "-",
         f"{large.host / MIB:.0f}",
         f"{large.peer_host / MIB:.0f}",
         "-" if large.device is None else f"{large.device / MIB:.0f}",
         f"{large.time / small.time:.1f}",
-        f"{max(large.host, 16 * MIB) / max(small.host, 16 * MIB):.1f}",  # less than that is noise
+        f"{large.host / small.host:.1f}" if small.host > 16 * MIB else "-",  # less is noise
     ]
 
 

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     route: str
     peer_route: str
     saved_as: str | None = None
+    saved_by: str | None = None  # our optimizer, if another
 
 
 STOCK = {
@@ -58,14 +59,18 @@ PACKED = {
     "FSDP1": Case("FSDP1", "packed", "fsdp1-sharded"),
     "1 shard to 2": Case("FSDP2", "packed", "dcp", "whole"),
     "FSDP1 to FSDP2": Case("FSDP2", "packed", "dcp", "FSDP1"),
+    "1 shard to 2, requantized": Case("FSDP2", "packed", "dcp", "whole", "torchao 4-bit"),
 }
 
 
 def _runs(args: argparse.Namespace, case: Case, layout: str, shape: str, size: int) -> dict:
     """Ours, and each optimizer that can take the stock route without us, on one model."""
     model = LAYOUTS[layout](build_model(shape, size))
-    names = {"ours": args.optimizer, "AdamW": "torch AdamW"}
-    if case.peer_route == "dcp" and case.saved_as != "FSDP1":
+    names = {
+        "ours": (layout == case.saved_as and case.saved_by) or args.optimizer,
+        "AdamW": "torch AdamW",
+    }
+    if case.peer_route == "dcp" and case.saved_as != "FSDP1" and not case.saved_by:
         names["torchao"] = "torchao 8-bit"
     runs = {}
     for name, kind in names.items():
@@ -130,13 +135,13 @@ def packed(args: argparse.Namespace) -> None:
 
 
 def stall(args: argparse.Namespace) -> None:
-    table("How long async_save holds up training", "model", "s", "x one copy", "growth")
+    table("How long async_save holds up training", "model", "s", "x one copy", "growth", "first, s")
     for shape in args.shapes:
-        (small, _), (large, copy) = (_stall(args, shape, size) for size in args.sizes)
-        row(shape, f"{large:.3f}", f"{large / copy:.1f}", f"{large / small:.1f}")
+        (small, _, _), (large, copy, first) = (_stall(args, shape, size) for size in args.sizes)
+        row(shape, f"{large:.3f}", f"{large / copy:.1f}", f"{large / small:.1f}", f"{first:.3f}")
 
 
-def _stall(args: argparse.Namespace, shape: str, size: int) -> tuple[float, float]:
+def _stall(args: argparse.Namespace, shape: str, size: int) -> tuple[float, ...]:
     model = shard(build_model(shape, size))
     optimizer = with_state(OPTIMIZERS[args.optimizer](model.parameters()))
     folder, futures, times = emptied(args.folder), [], []
@@ -147,4 +152,4 @@ def _stall(args: argparse.Namespace, shape: str, size: int) -> tuple[float, floa
     live = torch.ones(int(size_of(folder) * share), dtype=torch.uint8, device=DEVICE)
     host = torch.empty(len(live), dtype=torch.uint8, pin_memory=DEVICE == "cuda")
     (copy,) = medians({"raw": partial(host.copy_, live)}, args.repeats).values()
-    return statistics.median(times[1:]), copy
+    return statistics.median(times[1:]), copy, times[0]

@@ -41,7 +41,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("checkpoints/benchmark"))
     args = parser.parse_args()
-    args.sizes, args.device = (max(args.millions // 10, 1), args.millions), DEVICE
+    if args.millions % 100:
+        parser.error("--millions is a multiple of 100, so that a tenth of each model exists")
+    args.sizes, args.device = (args.millions // 10, args.millions), DEVICE
     args.folder /= "scratch"  # which is emptied again and again
 
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler is our memory gauge

@@ -31,7 +31,9 @@ from fsdp_lowbit_state.packed.loading import PackedLoadPlanner
 Figures = Iterator[tuple[str, str]]
 
 
-def narrow_llama(rank: int, ranks: int, layers: int) -> Callable[[], State]:
+def narrow_llama(
+    rank: int, ranks: int, layers: int, is_hybrid: bool = False
+) -> Callable[[], State]:
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
@@ -42,6 +44,8 @@ def narrow_llama(rank: int, ranks: int, layers: int) -> Callable[[], State]:
             parts.append(nn.Sequential(*linears, nn.RMSNorm(8192), nn.RMSNorm(8192)))
     model = nn.Sequential(*parts)
     mesh = init_device_mesh("cpu", (ranks,))
+    if is_hybrid:
+        mesh = init_device_mesh("cpu", (ranks // 8, 8), mesh_dim_names=("replicas", "shards"))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     model.to_empty(device="cpu")
@@ -67,7 +71,7 @@ def sent(plans: list[Any]) -> list[Any]:
 
 def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     state = narrow_llama(0, ranks, layers)
-    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0, ranks)
+    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
     writer = saving.PackedWriter(folder, planner)
     writer.set_up_storage_writer(True)
     plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
@@ -90,6 +94,19 @@ def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     yield "the manifest, KB", f"{(folder / manifest.NAME).stat().st_size / 1000:.0f}"
 
 
+def plan_a_hybrid_save(ranks: int, layers: int) -> Figures:
+    """Replicas of eight ranks each, among which the coordinator shares out the tensors."""
+    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
+    state = narrow_llama(0, ranks, layers, is_hybrid=True)
+    planner.set_up_planner({})
+    plan, plans = planner.create_local_plan(), []
+    for first in range(0, ranks, 8):
+        own = plan.planner_data._replace(holders=[(range(first, first + 8),)])
+        plans += [type(plan)([], planner_data=own)] * 8
+    _, taken = timed(lambda: sent(planner.create_global_plan(sent(plans))[0]))
+    yield "hybrid save: the coordinator's plan, s", taken
+
+
 def plan_a_load(folder: Path, ranks: int, layers: int, title: str) -> Figures:
     planner = PackedLoadPlanner(folder, narrow_llama(ranks // 3, ranks, layers), ranks // 3, ranks)
     plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
@@ -109,6 +126,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             for title, figure in (
                 *plan_a_save(Path(name), ranks, args.layers),
+                *plan_a_hybrid_save(ranks, args.layers),
                 *plan_a_load(Path(name), ranks, args.layers, "as many"),
                 *plan_a_load(Path(name), ranks * 3 // 4, args.layers, "3/4 as many"),
             ):

@@ -14,7 +14,7 @@ candidate fits was not made by this codec, and is quantized as the optimizer wou
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -88,6 +88,14 @@ class Codec:
         tables = _tables(self.codebook, codes.device)
         values = tables.pairs.index_select(0, pairs).view(torch.float32)
         return _rows(values[:numel], self.block_size).mul_(scales[:, None]).view(-1)[:numel]
+
+    def decode_range(
+        self, fetch: Callable[[slice, slice], Sequence[Tensor]], start: int, stop: int
+    ) -> Tensor:
+        """Return any range of the values, given a way to fetch bytes and blocks' scales."""
+        first = start - start % self.alignment
+        codes, scales = fetch(*self.locate(first, stop))
+        return self.decode(codes, scales, stop - first)[start - first :]
 
     def encode(self, values: Tensor, *, keep_positive: bool = False) -> tuple[Tensor, Tensor]:
         """Return flat ``uint8`` codes and fp32 scales for flat, finite fp32 ``values``.

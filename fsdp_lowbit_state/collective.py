@@ -11,7 +11,7 @@ from fsdp_lowbit_state.errors import InvalidStateError, LowBitStateError
 
 @contextlib.contextmanager
 def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
-    """Run a block that does not communicate. If it raises on any rank, raise on all of them."""
+    """If a block raises on any rank, raise on all, once each has come out of that block."""
     try:
         yield
     except Exception as error:

@@ -60,6 +60,13 @@ class Moment(ABC):
             yield start, self.read(start, min(start + size, numel))
 
 
+class ReadOnlyMoment(Moment):
+    """A moment in a checkpoint."""
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        raise NotImplementedError("a checkpoint is read-only")
+
+
 class PlainMoment(Moment):
     """A moment that is stored as an ordinary tensor."""
 
@@ -116,10 +123,10 @@ class QuantizedMoment(Moment):
         return self.codes.reshape(-1)
 
     def read(self, start: int, stop: int) -> Tensor:
-        first = start - start % self.codec.alignment
-        code_bytes, blocks = self.codec.locate(first, stop)
-        codes = self._flat_codes[code_bytes].to(self.device)
-        return self.codec.decode(codes, self.scales[blocks], stop - first)[start - first :]
+        def fetch(code_bytes: slice, blocks: slice) -> tuple[Tensor, Tensor]:
+            return self._flat_codes[code_bytes].to(self.device), self.scales[blocks]
+
+        return self.codec.decode_range(fetch, start, stop)
 
     def packed(self) -> "QuantizedMoment":
         return self

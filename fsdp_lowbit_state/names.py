@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+EXTRA_STATE = "_extra_state"  # how a key ends that `get_extra_state` has filled
+
 _INNER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER = re.compile(r"^(module\.|_forward_module\.)+")
 

@@ -46,7 +46,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Our many small objects would set off a full garbage collection, which takes 0.2 s."""
     was_enabled = gc.isenabled()
     gc.disable()

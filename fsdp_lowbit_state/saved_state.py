@@ -106,16 +106,16 @@ def matching_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, 
 
 
 def read_settings(adapter: Adapter, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    settings: list[dict[str, Any]] = []
-    for saved, live in zip(groups, adapter.optimizer.param_groups, strict=True):
-        try:
-            updates = param_groups.from_portable(saved, live, adapter.algorithm, adapter.flags)
-        except ValueError as error:
-            raise InvalidStateError(
-                f"Cannot load parameter group {len(settings)}: {error}"
-            ) from None
-        settings.append(updates)
-    return settings
+    return [read_group(adapter, index, saved) for index, saved in enumerate(groups)]
+
+
+def read_group(owner: Any, index: int, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The updates for a group of ``owner``, which has an optimizer, an algorithm and flags."""
+    live = owner.optimizer.param_groups[index]
+    try:
+        return param_groups.from_portable(saved, live, owner.algorithm, owner.flags)
+    except ValueError as error:
+        raise InvalidStateError(f"Cannot load parameter group {index}: {error}") from None
 
 
 @contextlib.contextmanager

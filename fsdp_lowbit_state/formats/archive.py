@@ -15,13 +15,13 @@ import torch
 
 from fsdp_lowbit_state import native
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.formats import unpickling
 from fsdp_lowbit_state.formats.storage import Storage
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.formats.unpickling import Opaque
 from fsdp_lowbit_state.moments import Moment, PlainMoment
 from fsdp_lowbit_state.packed import layout
-from fsdp_lowbit_state.packed.datafile import reading
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _STORAGE_DTYPES = {

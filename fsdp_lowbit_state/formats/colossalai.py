@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.formats import archive, state_dicts
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.formats.storage import inside
-from fsdp_lowbit_state.packed.datafile import reading
 
 INDEX = "*optim*.index.json"
 

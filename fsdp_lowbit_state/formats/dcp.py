@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.formats import archive, state_dicts, trees, unpickling
 from fsdp_lowbit_state.formats.source import Key, Source
 from fsdp_lowbit_state.formats.storage import inside
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout
-from fsdp_lowbit_state.packed.datafile import reading
 
 METADATA = ".metadata"
 _LIGHTNING_REST = "meta.pt"

@@ -18,11 +18,12 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 from fsdp_lowbit_state import algorithms, param_groups
+from fsdp_lowbit_state.files import sync
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.dcp import METADATA
-from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source, dotted
+from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source, dotted, optimizer_key
 from fsdp_lowbit_state.formats.tensors import SavedTensor
-from fsdp_lowbit_state.packed import layout, manifest, threads
+from fsdp_lowbit_state.packed import layout, threads
 from fsdp_lowbit_state.packed.layout import Box, Shape
 
 _SLAB = 1 << 21  # elements
@@ -61,8 +62,7 @@ def _keys(source: Source) -> list[Key]:
     """Where the weights go, and then each optimizer."""
     if source.keeps_keys:
         return [source.weights_key, *(optimizer.key for optimizer in source.optimizers)]
-    numbered = (f"optimizer_{i}" if i else "optimizer" for i in range(len(source.optimizers)))
-    return [("model",), *((key,) for key in numbered)]
+    return [("model",), *map(optimizer_key, range(len(source.optimizers)))]
 
 
 def write(folder: Path, source: Source, advance: Callable[[int], object]) -> None:
@@ -103,8 +103,8 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
     for written in threads.run_all(tasks, threads.CORES):
         metadata.storage_data.update(written)
     (folder / METADATA).write_bytes(pickle.dumps(metadata))
-    manifest.sync(folder / METADATA)
-    manifest.sync(folder)
+    sync(folder / METADATA)
+    sync(folder)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.files import PathLike, reading
 from fsdp_lowbit_state.formats import (
     colossalai,
     dcp,
@@ -21,7 +22,6 @@ from fsdp_lowbit_state.formats import (
 )
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed import manifest
-from fsdp_lowbit_state.packed.datafile import reading
 
 _MAX_DEPTH = 4  # as in lightning_logs/version_0/checkpoints/last.ckpt
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar")
@@ -29,7 +29,7 @@ _LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # a checkpoint, even if it is empty
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Source:
+def open_checkpoint(path: PathLike) -> Source:
     """Read the metadata of the checkpoint at ``path``, or of the newest one under it."""
     given = Path(path)
     if not given.exists():
@@ -59,7 +59,7 @@ def _reader(path: Path) -> Callable[[], Source] | None:
         is_index = path.match(colossalai.INDEX)
         return functools.partial(colossalai.read if is_index else torch_file.read, path)
     files = os.listdir(path)
-    if any(map(manifest.OWN_FILE.fullmatch, files)) or manifest.is_ours(path):
+    if any(map(manifest.OWN_FILE.fullmatch, files)) or manifest.is_in(path):
         return functools.partial(packed.read, path)
     if dcp.METADATA in files or any(name.endswith(".distcp") for name in files):
         return functools.partial(megatron.read if megatron.COMMON in files else dcp.read, path)
@@ -80,11 +80,14 @@ def _newest(root: Path) -> Path:
         or [path for path in found if "optim" in path.name]
         or found
     )
+    # A step that has nothing of that kind must not be passed over for an earlier one.
+    steps = (path for path in root.iterdir() if _STEP_FOLDER.fullmatch(path.name))
+    found += [step for step in steps if not any(path.is_relative_to(step) for path in found)]
     if not found:
         raise UnknownFormatError(
             f"{str(root)!r} is no checkpoint of a known format, and has none in it."
         )
-    if all(map(manifest.is_ours, found)) and len({path.parent for path in found}) == 1:
+    if all(map(manifest.is_in, found)) and len({path.parent for path in found}) == 1:
         return max(found, key=manifest.commit_time)
 
     # Times do not survive copying, so we go by numbers, where nothing else tells the paths apart.
@@ -113,7 +116,6 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
         if path.is_file():
             if path.suffix in _SUFFIXES or (not path.suffix and zipfile.is_zipfile(path)):
                 yield path
-        elif path.is_dir() and (_reader(path) or _STEP_FOLDER.fullmatch(path.name)):
-            yield path
         elif path.is_dir():
-            yield from _candidates(path, depth - 1)
+            found = [path] if _reader(path) else list(_candidates(path, depth - 1))
+            yield from found or ([path] if _STEP_FOLDER.fullmatch(path.name) else [])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.formats import archive, dcp, packed, state_dicts
 from fsdp_lowbit_state.formats.source import Problem, Source
 from fsdp_lowbit_state.formats.storage import Storage
@@ -38,12 +39,14 @@ def read(folder: Path) -> Source:
     paths = sorted(folder.iterdir())
     source = Source(folder, "", [])
     formats = []
-    folders = [p for p in paths if _MODEL_FOLDER.fullmatch(p.name) and manifest.is_ours(p)]
+    folders = [p for p in paths if _MODEL_FOLDER.fullmatch(p.name) and manifest.is_in(p)]
     # As in a resume, a packed checkpoint comes before the stock files that it has replaced.
     own = [path for path in paths if _OPTIMIZER.fullmatch(path.name)]
-    parts = folders or [path for path in own if manifest.is_ours(path)] or own
+    parts = folders or [path for path in own if manifest.is_in(path)] or own
     for path in parts:
         formats.append(_add_part(source, path))
+    if not source.optimizers and any(folder.glob("global_step*")):
+        raise UnknownFormatError(f"{str(folder)!r} is DeepSpeed's, whose own tools convert it.")
     if not source.optimizers:
         raise CheckpointError(
             f"{str(folder)!r} holds no optimizer state. Its save was cut short, or was made with "
@@ -52,6 +55,10 @@ def read(folder: Path) -> Source:
 
     if not folders:
         parts += _add_models(source, paths)
+        # The frameworks number both alike, which tells twins apart.
+        models = [key for key in source.models if key != ("adapter_model",)]
+        for optimizer, key in zip(source.optimizers, models, strict=False):
+            optimizer.model_key = key if len(models) == len(source.optimizers) else None
     framework = "Trainer" if (folder / "training_args.bin").exists() else "accelerate"
     for name in ("scheduler.pt", "trainer_state.json") if framework == "Trainer" else ():
         if not (folder / name).exists():
@@ -64,10 +71,11 @@ def read(folder: Path) -> Source:
 
 
 def _add_part(source: Source, path: Path) -> str:
-    if manifest.is_ours(path):
+    if manifest.is_in(path):
         part = packed.read(path)
         for optimizer in part.optimizers:
             optimizer.key = (path.name, *optimizer.key)
+            optimizer.model_key = (path.name,) if source.weights else source.weights_key
         source.optimizers += part.optimizers
         if source.weights:
             source.others[path.name,] = source.models[path.name,] = part.weights
@@ -121,7 +129,7 @@ def _weights(source: Source, path: Path) -> dict[str, Any]:
 
 
 def _safetensors(path: Path) -> dict[str, SavedTensor]:
-    with datafile.reading(path), open(path, "rb") as file:
+    with reading(path), open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(min(length, datafile.MAX_HEADER_BYTES)))
         entries.pop("__metadata__", None)

@@ -9,7 +9,7 @@ from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats.source import Problem, Source
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
-from fsdp_lowbit_state.moments import Moment
+from fsdp_lowbit_state.moments import ReadOnlyMoment
 from fsdp_lowbit_state.packed import layout
 
 _NO_WEIGHTS = Problem(
@@ -25,7 +25,7 @@ _SHIFTED = (
 )
 
 
-class _Master(Moment):
+class _Master(ReadOnlyMoment):
     """Megatron-Core saves remainders cast to fp32, so only the values tell them from masters."""
 
     def __init__(self, saved: SavedTensor, weights: SavedTensor | None, is_checked: bool) -> None:
@@ -52,9 +52,6 @@ class _Master(Moment):
         if self._is_checked and (values - weights).abs().max() > weights.abs().max() / 8 + 1e-4:
             raise CheckpointError(_SHIFTED)
         return values
-
-    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        raise NotImplementedError("a checkpoint is read-only")
 
 
 def rebuild(source: Source) -> None:

@@ -30,8 +30,8 @@ ONE_RANK = Problem(
     "make_fsdp_checkpointable before the next save.",
 )
 _OBJECTS = Problem(
-    "A parameter group holds objects that only code could rebuild",
-    "Load it in the program that saved it, make them numbers or strings, and save again.",
+    "The optimizer holds objects that only code could rebuild",
+    "Load it in the program that saved it, make them tensors, numbers or strings, and save again.",
     is_error=False,
 )
 
@@ -78,7 +78,7 @@ class _Reader:
             self._source.obstacle = _OBJECTS
         algorithm = self._algorithm or _algorithm_of(parameters, groups)
         for group in groups:
-            if any(parameter.step is not None for parameter in parameters.values()):
+            if algorithm and any(parameter.step is not None for parameter in parameters.values()):
                 group.pop("step", None)
             if self._library and algorithm != algorithms.ADEMAMIX:
                 for setting in param_groups.ADEMAMIX_SETTINGS:
@@ -95,7 +95,11 @@ class _Reader:
             return parameter
 
         entry = native.flat_bnb_state(entry)
-        step = trees.with_numbers(entry.pop("step", group.get("step") if entry else None))
+        if "foreach" in group and entry.pop(algorithms.MASTER, None):
+            self._source.notes.append(
+                "Its masters are passed over: torch's Adam never updates them."
+            )
+        step = trees.with_numbers(entry.pop("step", group.get("step") if _is_adam(entry) else None))
         if isinstance(step, int | float) and step >= 0 and step % 1 == 0:
             parameter.step = int(step)
         elif step is not None:
@@ -115,11 +119,16 @@ class _Reader:
             elif value is not None and trees.is_plain(value):
                 parameter.scalars[field] = trees.with_tensors(value)
             elif value is not None:
-                self._report(f"{field!r} is a {value!r:.80}, which cannot be read", name)
+                self._source.obstacle = _OBJECTS.about(name)
         return parameter
 
     def _report(self, what: str, name: Name) -> None:
         self._source.problems.append(Problem(what, EARLIER, (name,)))
+
+
+def _is_adam(entry: Mapping[str, Any]) -> bool:
+    """Whether it has just Adam's moments. FusedAdam then has the step in the group."""
+    return "exp_avg" in entry and algorithms.with_moments(entry) == algorithms.ADAM
 
 
 def _algorithm_of(

@@ -9,7 +9,7 @@ import torch
 from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import archive
-from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source
+from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, optimizer_key
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.packed import layout, manifest, stored
 from fsdp_lowbit_state.packed.manifest import MODEL
@@ -49,7 +49,7 @@ def _optimizers(checkpoint: stored.Checkpoint) -> list[SavedOptimizer]:
     optimizers: dict[int, SavedOptimizer] = {}
     groups: dict[int, dict[str, Any]] = {}
     for index, group in sorted(enumerate(saved.groups), key=lambda item: item[1][2:4]):
-        key = (f"optimizer_{group.optimizer}" if group.optimizer else "optimizer",)
+        key = optimizer_key(group.optimizer)
         algorithm = algorithms.with_moments(group.moments)
         own = optimizers.setdefault(group.optimizer, SavedOptimizer(key, "", algorithm, [], {}))
         settings = {
@@ -70,8 +70,9 @@ def _optimizers(checkpoint: stored.Checkpoint) -> list[SavedOptimizer]:
                 if "step" in record.scalars:
                     parameter.step = int(parameter.scalars.pop("step"))
                 parameter.moments = {k: _tensor(entry.shape, pieces, k) for k in record.fields}
-            groups[entry.group]["params"].append(name)
-            optimizers[saved.groups[entry.group].optimizer].parameters[name] = parameter
+            own_name = manifest.unnumbered(name)
+            groups[entry.group]["params"].append(own_name)
+            optimizers[saved.groups[entry.group].optimizer].parameters[own_name] = parameter
     return list(optimizers.values())
 
 

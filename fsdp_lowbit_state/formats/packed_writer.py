@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 import fsdp_lowbit_state
-from fsdp_lowbit_state import param_groups
+from fsdp_lowbit_state import names, param_groups
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import sync
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, dotted
 from fsdp_lowbit_state.formats.tensors import SavedTensor
@@ -31,8 +32,8 @@ def copy(folder: Path, source: Source) -> None:
     """For a source that is packed already, whose layout a conversion could only lose."""
     folder.mkdir()
     for path in source.files:
-        manifest.sync(shutil.copyfile(path, folder / path.name))
-    manifest.sync(folder)
+        sync(shutil.copyfile(path, folder / path.name))
+    sync(folder)
 
 
 def write(folder: Path, source: Source, advance: Callable[[int], object]) -> None:
@@ -40,7 +41,7 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
     plan = _Plan(advance)
     plan.manifest.aliases = _ties(source)
     for name, value in source.weights.items():
-        if not isinstance(value, SavedTensor) or name.endswith("_extra_state"):
+        if not isinstance(value, SavedTensor) or name.endswith(names.EXTRA_STATE):
             plan.add_object(f"module/{name}", value)
         elif name not in plan.manifest.aliases:
             plan.add(MODEL, name, value.shape, {records.VALUES: value}, {})
@@ -189,7 +190,7 @@ def _ties(source: Source) -> dict[str, str]:
     ties, seen = {}, dict[Any, list[str]]()
     weights = source.weight_tensors()
     for name in sorted(weights, key=lambda name: name not in trained):
-        if not (tensor := weights[name]).numel or name.endswith("_extra_state"):
+        if not (tensor := weights[name]).numel or name.endswith(names.EXTRA_STATE):
             continue
         start = datafile.as_bytes(tensor.read(0, min(tensor.numel, 64))).numpy().tobytes()
         alike = seen.setdefault((tensor.shape, tensor.dtype, start), [])

@@ -10,8 +10,10 @@ from fsdp_lowbit_state.formats.tensors import SavedTensor
 
 def unwrap_names(source: Source) -> None:
     """Take out the prefixes of DDP and the like, as ``get_state_dict`` would have."""
-    plain = _plain(source.weights)
-    source.weights = {plain[name]: value for name, value in source.weights.items()}
+    for key, model in source.models.items():
+        plain = _plain(model)
+        source.models[key] = {plain[name]: value for name, value in model.items()}
+    source.weights = source.models.get(source.weights_key, source.weights) if source.weights else {}
     for optimizer in source.optimizers:
         plain = _plain(optimizer.parameters)
         optimizer.parameters = {plain[name]: own for name, own in optimizer.parameters.items()}
@@ -50,8 +52,9 @@ def _pair(optimizer: SavedOptimizer, models: dict[Key, dict[str, SavedTensor]]) 
         shared = parameters.keys() & models[key].keys()
         return sum(parameters[n].shape == models[key][n].shape for n in shared), len(shared)
 
-    if any(fit(best := max(models, key=fit))):
-        optimizer.model_key = best
+    if any(fit(best := max(models, key=lambda key: (fit(key), key == optimizer.model_key)))):
+        is_clear = best == optimizer.model_key or [*map(fit, models)].count(fit(best)) == 1
+        optimizer.model_key = best if is_clear else None
         for name, parameter in parameters.items():
             if weight := models[best].get(name):
                 parameter.weight, parameter.shape = weight, weight.shape

@@ -17,6 +17,11 @@ Name = str | int  # of a parameter, or its number where the checkpoint has no na
 EARLIER = "Resume from an earlier checkpoint."
 
 
+def optimizer_key(index: int) -> Key:
+    """Where an optimizer goes in a format that has no keys of the user's."""
+    return (f"optimizer_{index}" if index else "optimizer",)
+
+
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
@@ -68,7 +73,7 @@ class SavedOptimizer:
         algorithm: None if no adapter has one with these moments.
         groups: Settings, and the names of the parameters under ``params``.
         parameters: All that the groups list, in their order.
-        model_key: Of the model whose weights fit its state best, if there is any.
+        model_key: Of the model that it trains, if that can be told.
     """
 
     key: Key

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.packed.datafile import SLICE_BYTES, reading
+from fsdp_lowbit_state.files import reading
+from fsdp_lowbit_state.packed.datafile import SLICE_BYTES
 
 _MIN_MAPPED = 1 << 16  # fewer bytes are quicker to copy
 

@@ -97,8 +97,9 @@ class SavedTensor:
         return self if dtype == self.dtype else dataclasses.replace(self, dtype=dtype)
 
     def portable(self) -> "SavedTensor":
-        """In fp32, unless that would lose bits."""
-        return self.to(torch.promote_types(self.dtype, torch.float32))
+        """In fp32, unless that would lose bits, or it holds indices or counts."""
+        is_narrow = self.dtype.is_floating_point and self.dtype.itemsize < 4
+        return self.to(torch.float32) if is_narrow else self
 
     def part(self, piece: Piece) -> "SavedTensor":
         """One piece, as a tensor of its own."""

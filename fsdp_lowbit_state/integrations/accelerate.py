@@ -25,7 +25,7 @@ from fsdp_lowbit_state.integrations.accelerate_fsdp import (
     optimizer_folder,
     uses_ours,
 )
-from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed import api, manifest
 from fsdp_lowbit_state.patching import Patch, replaced
 
 
@@ -126,7 +126,7 @@ def _load_accelerator_state(
     others = (schedulers, dataloaders, process_index, scaler)
     if not any(map(is_ours, optimizers)):
         return original(input_dir, models, optimizers, *others, map_location, *args, **kwargs)
-    if packed.is_found(optimizer_folder(input_dir)):
+    if manifest.is_in(optimizer_folder(input_dir)):
         load_packed_optimizers(optimizers, models, input_dir)
         optimizers = []
     with failing_together():

@@ -20,7 +20,7 @@ from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
 from fsdp_lowbit_state.integrations.peft import require_adapters, restoring_adapters
 from fsdp_lowbit_state.integrations.sharded_tensors import allowing_sharded_tensors
-from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed import api, manifest
 from fsdp_lowbit_state.patching import Patch, replaced
 
 
@@ -56,7 +56,10 @@ def _gathers_adapters(fsdp_plugin: Any, model: nn.Module, adapter_only: bool) ->
 
 
 def _trainable_only() -> contextlib.AbstractContextManager[None]:
-    """Stands in for ``adapter_only``, as accelerate 1.16 does. 1.11 saves rank 0's shards alone."""
+    """Stands in for ``adapter_only``, as accelerate 1.16 does. 1.11 saves rank 0's shards alone.
+
+    The load is then not strict, so `require_adapters` comes first.
+    """
     prepare = fsdp_utils._prepare_sd_options
 
     def prepare_options(*args: Any) -> Any:
@@ -122,7 +125,7 @@ def _load_fsdp_model(
     load = functools.partial(original, fsdp_plugin, accelerator, model, input_dir, model_index)
     if not uses_ours(accelerator):
         return load(adapter_only, *args, **kwargs)
-    if packed.is_found(folder := _model_folder(input_dir, model_index)):
+    if manifest.is_in(folder := _model_folder(input_dir, model_index)):
         return api.load(folder, model, weights=_weights(model, adapter_only))
     use_dcp = _uses_dcp(*args, **kwargs)
     is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
@@ -160,7 +163,7 @@ def _load_fsdp_optimizer(
         model = loading.owner(optimizer, [model, *accelerator._models])
         models = enumerate(accelerator._models)
         index = next((i for i, one in models if loading.trains(optimizer, one)), 0)
-        if packed.is_found(folder := _model_folder(input_dir, index)):
+        if manifest.is_in(folder := _model_folder(input_dir, index)):
             optimizers = _optimizers_of(accelerator, model)
             if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each
                 api.load(folder, model, optimizers, weights="none")

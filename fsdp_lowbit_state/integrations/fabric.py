@@ -18,7 +18,7 @@ from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed import api, manifest
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
 
@@ -58,7 +58,7 @@ class _LowBit(Strategy):
     ) -> Any:
         path = Path(self.broadcast(path))
         loading.require_readable(path)
-        if state and packed.is_found(path):
+        if state and manifest.is_in(path):
             return _load_packed(
                 path, state if isinstance(state, dict) else {"model": state}, strict
             )

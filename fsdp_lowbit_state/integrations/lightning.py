@@ -21,7 +21,7 @@ from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed import api, manifest
 from fsdp_lowbit_state.patching import replaced
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
@@ -77,7 +77,7 @@ class _LowBit(Strategy):
         path = Path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
         state = self.lightning_module.trainer.state
-        if packed.is_found(path):
+        if manifest.is_in(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
             rest = _Rest({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
             api.load(path, self.model, optimizers, extra={"lightning": rest})

@@ -28,9 +28,8 @@ from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.torch_patches import thawed
-
-PathLike = str | os.PathLike[str]
 
 
 def read_file(path: PathLike) -> Any:

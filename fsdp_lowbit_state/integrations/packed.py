@@ -15,10 +15,6 @@ def is_wanted(optimizers: Iterable[Any]) -> bool:
     return any(getattr(unwrap(optimizer), "saves_packed", False) for optimizer in optimizers)
 
 
-def is_found(folder: Path) -> bool:
-    return manifest.is_ours(folder)
-
-
 def save(path: Path, *args: Any, **kwargs: Any) -> None:
     """Save to a folder, where Lightning may have left a full checkpoint as a file."""
     if not path.is_file():
@@ -37,6 +33,6 @@ def _is_first_rank() -> bool:
 
 def retire(folder: Path) -> None:
     """After a stock save, remove the older packed one in its place, which a load would prefer."""
-    if _is_first_rank() and is_found(folder):
+    if _is_first_rank() and manifest.is_in(folder):
         (folder / manifest.NAME).unlink()
         manifest.remove_unlisted(folder, manifest.Manifest(0))

@@ -12,6 +12,7 @@ from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import accelerate, loading, packed
 from fsdp_lowbit_state.integrations.accelerate_fsdp import fsdp_patches, is_ours, optimizer_folder
+from fsdp_lowbit_state.packed import manifest
 from fsdp_lowbit_state.patching import Patch
 
 
@@ -35,7 +36,7 @@ def _load_optimizer_and_scheduler(
             trainer.load_fsdp_optimizer(
                 plugin, self.accelerator, self.optimizer, self.model, checkpoint
             )
-        elif packed.is_found(optimizer_folder(folder)):
+        elif manifest.is_in(optimizer_folder(folder)):
             accelerate.load_packed_optimizers([self.optimizer], [self.model], folder)
         else:
             state_dict = loading.read_file(folder / trainer.OPTIMIZER_NAME)

@@ -20,13 +20,13 @@ from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.packed import background, manifest, saving, snapshot
 from fsdp_lowbit_state.packed.background import Team
 from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.loading import PackedLoadPlanner, PlanReader
-from fsdp_lowbit_state.patching import without_collections
+from fsdp_lowbit_state.patching import gc_paused
 
-PathLike = str | os.PathLike[str]
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Weights = Literal["all", "trainable", "none"]
@@ -67,7 +67,7 @@ class LoadReport:
         )
 
 
-@without_collections()
+@gc_paused()
 def save(
     path: PathLike,
     model: Models,
@@ -98,7 +98,7 @@ def save(
     _write(path, team, lambda: saving.collect(state()))
 
 
-@without_collections()
+@gc_paused()
 def async_save(
     path: PathLike,
     model: Models,
@@ -126,7 +126,7 @@ def async_save(
     return background.start(team, functools.partial(_write, path, team, copied.result))
 
 
-@without_collections()
+@gc_paused()
 def load(
     path: PathLike,
     model: Models,
@@ -169,7 +169,7 @@ def latest(run_dir: PathLike) -> Path | None:
     background.wait()
     root = Path(run_dir)
     folders = [root, *sorted(root.iterdir())] if root.is_dir() else []
-    return max(filter(manifest.is_ours, folders), key=manifest.commit_time, default=None)
+    return max(filter(manifest.is_in, folders), key=manifest.commit_time, default=None)
 
 
 def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> Team:
@@ -181,7 +181,7 @@ def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> Team:
 
 
 def _write(path: PathLike, team: Team, get_contents: Callable[[], saving.Contents]) -> None:
-    planner = saving.PackedSavePlanner(get_contents, team.rank, len(team.ranks))
+    planner = saving.PackedSavePlanner(get_contents, team.rank)
     writer = saving.PackedWriter(path, planner)
     with _as_our_error("save", path):
         try:

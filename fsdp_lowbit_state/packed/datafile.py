@@ -4,13 +4,12 @@ Each array has a checksum for each of its chunks. They are the file's last array
 has the checksums of that array and of the header.
 """
 
-import contextlib
 import ctypes
 import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import reading
 
 CHUNK_BYTES = 1 << 18
 SLICE_BYTES = 16 * CHUNK_BYTES  # what is moved at once: small enough to hash while in the cache
@@ -57,19 +57,6 @@ class Array(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Blame the file for whatever goes wrong while its contents are taken apart."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-    except Exception as error:
-        raise CheckpointError(f"{str(path)!r} is damaged: {error!r:.300}.") from error
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -174,7 +161,8 @@ class DataFile:
         while data:
             index, skipped = divmod(at, CHUNK_BYTES)
             is_last = at + len(data) == self.arrays[key].nbytes
-            if size := 0 if skipped else len(data) - (0 if is_last else len(data) % CHUNK_BYTES):
+            size = len(data) if is_last else len(data) // CHUNK_BYTES * CHUNK_BYTES
+            if size and not skipped:
                 self._read_verified(key, at, data[:size])
             else:  # a chunk is verified whole, and kept, since the next range starts in it
                 size = len(part := _recent_chunk(self, key, index)[skipped : skipped + len(data)])

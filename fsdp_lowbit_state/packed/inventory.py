@@ -14,8 +14,6 @@ from fsdp_lowbit_state import names
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
 from fsdp_lowbit_state.packed.shards import Ranks, Shard, of_flat_parameter, of_tensor
 
-_EXTRA_STATE = "_extra_state"
-
 
 @dataclass
 class Inventory:
@@ -65,6 +63,7 @@ class State(NamedTuple):
     weights: list[Shard]
     optimizers: list[Any]
     objects: dict[str, dict[str, Any]]  # by kind: the modules' own, extra, and per_rank
+    world_size: int
 
     @classmethod
     def of(
@@ -102,7 +101,8 @@ class State(NamedTuple):
                 f"The keys of extra and per_rank are strings, unlike {wrong[0]!r}."
             )
         several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        return cls(inventory, shards, [one for one in several if one is not None], objects)
+        optimizers = [one for one in several if one is not None]
+        return cls(inventory, shards, optimizers, objects, len(ranks))
 
 
 @torch.no_grad()
@@ -123,7 +123,7 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
         inventory._entries.append((model, entries, name_of))
         for key, value in entries.items():
             name = name_of[key]
-            if not isinstance(value, Tensor) or key.endswith(_EXTRA_STATE):
+            if not isinstance(value, Tensor) or key.endswith(names.EXTRA_STATE):
                 inventory.objects[name] = value
             elif value not in inventory.shards:
                 inventory.shards[value] = of_tensor(name, value, ranks)

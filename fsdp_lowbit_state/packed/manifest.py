@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import reading, sync
 from fsdp_lowbit_state.packed import threads, values
-from fsdp_lowbit_state.packed.datafile import FileInfo, reading
+from fsdp_lowbit_state.packed.datafile import FileInfo
 from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape
 
 NAME = "manifest.json"
@@ -93,6 +94,11 @@ def numbered(optimizer: int, parameter: int) -> str:
     return f"#{optimizer}.{parameter}"
 
 
+def unnumbered(name: str) -> str | int:
+    """The parameter's number if the name is one of `numbered`, and else the name."""
+    return int(found[1]) if (found := re.fullmatch(r"#\d+\.(\d+)", name)) else name
+
+
 def new_generation() -> str:
     return secrets.token_hex(8)
 
@@ -123,7 +129,7 @@ def remove_unlisted(folder: Path, manifest: Manifest) -> None:
         threads.run_all([functools.partial((folder / name).unlink, True) for name in names])
 
 
-def is_ours(folder: Path) -> bool:
+def is_in(folder: Path) -> bool:
     """Whether ``folder`` has our manifest, intact or not, rather than none or someone else's."""
     if not os.path.isfile(folder / NAME):
         return False
@@ -262,12 +268,3 @@ def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"expected a string, but found {value!r:.40}")
     return value
-
-
-def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

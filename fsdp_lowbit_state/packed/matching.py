@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fsdp_lowbit_state import names, param_groups, saved_state
+from fsdp_lowbit_state import names, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.packed import layout, manifest, stored, values
 from fsdp_lowbit_state.packed.manifest import MODEL, Group
@@ -40,6 +40,11 @@ class Matcher:
             if (name := self._saved_name(section, segment.name)) is None:
                 raise InvalidStateError(f"It has no {segment.name!r} in the {section}. {_REMEDY}")
             if (shape := self._manifest.sections[section][name].shape) != segment.shape:
+                if shape == manifest.NO_SHAPE:
+                    raise InvalidStateError(
+                        f"It has neither state nor a shape for {name!r}, so under FSDP1 it needs "
+                        "use_orig_params=True."
+                    )
                 raise InvalidStateError(
                     f"{name!r} was saved with the shape {list(shape)}, but now has "
                     f"{list(segment.shape)}. {_REMEDY}"
@@ -100,33 +105,19 @@ class Matcher:
         self, access: Access, index: int, trained: Sequence[Trained]
     ) -> Iterator[dict[str, Any]]:
         """A group takes the settings that its parameters had. An empty one goes by its position."""
-        for position, live in enumerate(access.optimizer.param_groups):
+        for position in range(len(access.optimizer.param_groups)):
             own = (t for t in trained if t.access is access and t.slot.group_index == position)
             saved = list({id(group): group for t in own for group in self._groups(t)}.values())
-            place = (access.algorithm.name, index, position)
-            saved = (
-                saved
-                or [
-                    g
-                    for g in self._manifest.groups
-                    if (g.algorithm, g.optimizer, g.position) == place
-                ][:1]
-            )
-            try:
-                if len({repr(values.to_json(group.settings)) for group in saved}) > 1:
-                    raise ValueError(
-                        f"its parameters were saved with different settings. {_REMEDY}"
-                    )
-                if not saved:
-                    yield {}
-                    continue
-                yield param_groups.from_portable(
-                    saved[0].settings, live, access.algorithm, access.flags
-                )
-            except ValueError as error:
+            if len({repr(values.to_json(group.settings)) for group in saved}) > 1:
                 raise InvalidStateError(
-                    f"Cannot load parameter group {position}: {error}"
-                ) from None
+                    f"Cannot load parameter group {position}: its parameters were saved with "
+                    f"different settings. {_REMEDY}"
+                )
+            place = (access.algorithm.name, index, position)
+            saved += [
+                g for g in self._manifest.groups if (g.algorithm, g.optimizer, g.position) == place
+            ]
+            yield saved_state.read_group(access, position, saved[0].settings) if saved else {}
 
     def objects(
         self, given: dict[str, dict[str, Any]], rank: int, world_size: int

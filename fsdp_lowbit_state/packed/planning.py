@@ -8,19 +8,14 @@ import math
 import pickle
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-
-from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed import values
-from fsdp_lowbit_state.packed.manifest import MODEL, Entry, Group, Manifest, Runs, to_runs
+from fsdp_lowbit_state.packed.layout import Layout, Shape
+from fsdp_lowbit_state.packed.manifest import Entry, Group, Manifest, Runs, to_runs
 from fsdp_lowbit_state.packed.shards import Shard
-
-_SAMPLE_SIZE = 8
-_DRIFT = 1e-3  # what kernels that are not deterministic may do to replicas under tensor parallelism
 
 
 class Description(NamedTuple):
@@ -29,7 +24,17 @@ class Description(NamedTuple):
     sections: dict[str, bytes]
     holders: list[Runs]  # who has the pieces of this rank's replicas
     common: bytes
-    samples: bytes = b""  # of the weights that may have replicas, for `check_replicas`
+    samples: bytes = b""  # of the weights that may have replicas: see `replicas`
+
+
+class _Row(NamedTuple):
+    """A shard, as all the ranks that have one like it describe it."""
+
+    segments: list[tuple[str, Shape, Layout]]
+    holders: int  # the index among those of the rank's description
+    is_parameter: bool
+    group: int | None
+    is_idle: bool
 
 
 class Held(NamedTuple):
@@ -56,7 +61,7 @@ def describe(
     described = {}
     for section, shards in sections.items():
         rows = [
-            (
+            _Row(
                 [part[:3] for part in shard.segments],
                 holders(shard),
                 shard.is_parameter,
@@ -74,47 +79,56 @@ def describe(
 def merge(descriptions: Sequence[Description]) -> Manifest:
     """Make the manifest, which gives each piece to one of the ranks that hold it."""
     manifest = Manifest(len(descriptions))
-    group_indices: dict[bytes, list[int]] = {}
-    known_groups: dict[str, int] = {}
     alike: dict[tuple[str, bytes, bytes], list[int]] = defaultdict(list)
     for rank, description in enumerate(descriptions):
         for section, rows in description.sections.items():
             alike[section, rows, description.common].append(rank)
-        if description.common not in group_indices:
-            groups, aliases, keys, topology = unpack(description.common)
-            manifest.topology = sorted({*manifest.topology, *topology})
-            manifest.aliases |= aliases
-            manifest.objects = dict.fromkeys(keys, rank) | manifest.objects
-            labels = [repr(group) for group in groups]
-            for label, group in zip(labels, groups, strict=True):
-                if known_groups.setdefault(label, len(known_groups)) == len(manifest.groups):
-                    manifest.groups.append(
-                        group._replace(settings=values.from_json(group.settings))
-                    )
-            group_indices[description.common] = [known_groups[label] for label in labels]
+    group_indices = _merge_common(manifest, descriptions)
 
     owners: dict[Runs, int] = {}
     idle: set[tuple[str, str]] = set()
     for (section, packed, common), ranks in alike.items():
-        entries, rows = manifest.sections.setdefault(section, {}), unpack(packed)
-        sizes = [sum(math.prod(shape) for _, shape, _ in row[0]) for row in rows]
-        done, total = 0, sum(sizes) + 1
-        for (segments, holders, is_parameter, group, is_idle), size in zip(
-            rows, sizes, strict=True
-        ):
-            # The replicas share the parameters. Buffers may differ, and DDP goes by the first's.
-            rank = ranks[(done + size // 2) * len(ranks) // total if is_parameter else 0]
-            done += size
-            owner = owners.setdefault(descriptions[rank].holders[holders], len(owners))
-            group = None if group is None else group_indices[common][group]
-            for name, shape, layout in segments:
+        entries = manifest.sections.setdefault(section, {})
+        for row, rank in _shared_out(unpack(packed), ranks):
+            owner = owners.setdefault(descriptions[rank].holders[row.holders], len(owners))
+            group = None if row.group is None else group_indices[common][row.group]
+            for name, shape, layout in row.segments:
                 if name in entries and entries[name].shape != shape:
-                    raise CheckpointError(_clash(name))
-                if name not in entries or ((section, name) in idle and not is_idle):
+                    raise CheckpointError(clash(name))
+                if name not in entries or ((section, name) in idle and not row.is_idle):
                     entries[name] = Entry(shape, layout, owner, group)
-                    (idle.add if is_idle else idle.discard)((section, name))
+                    (idle.add if row.is_idle else idle.discard)((section, name))
     manifest.owners = list(owners)
     return manifest
+
+
+def _merge_common(
+    manifest: Manifest, descriptions: Sequence[Description]
+) -> dict[bytes, list[int]]:
+    """Add all but the tensors, and return where the groups of each kind of rank have gone."""
+    indices: dict[bytes, list[int]] = {}
+    known: dict[str, int] = {}
+    for rank, description in enumerate(descriptions):
+        if description.common in indices:
+            continue
+        groups, aliases, keys, topology = unpack(description.common)
+        manifest.topology = sorted({*manifest.topology, *topology})
+        manifest.aliases |= aliases
+        manifest.objects = dict.fromkeys(keys, rank) | manifest.objects
+        for group in groups:
+            if known.setdefault(repr(group), len(known)) == len(manifest.groups):
+                manifest.groups.append(group._replace(settings=values.from_json(group.settings)))
+        indices[description.common] = [known[repr(group)] for group in groups]
+    return indices
+
+
+def _shared_out(rows: Sequence[_Row], ranks: Sequence[int]) -> Iterator[tuple[_Row, int]]:
+    """The replicas share the parameters. Buffers may differ, and DDP goes by the first's."""
+    sizes = [sum(math.prod(shape) for _, shape, _ in row.segments) for row in rows]
+    done, total = 0, sum(sizes) + 1
+    for row, size in zip(rows, sizes, strict=True):
+        yield row, ranks[(done + size // 2) * len(ranks) // total if row.is_parameter else 0]
+        done += size
 
 
 def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
@@ -123,34 +137,7 @@ def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
     return entry.layout == segment.layout and manifest.owner(entry, shard.piece) == rank
 
 
-def samples(weights: Iterable[tuple[Shard, str, Tensor]]) -> bytes:
-    """A few values from all over each parameter, under a hash of its name and its piece."""
-    found = {}
-    for shard, name, weight in weights:
-        if shard.is_parameter and weight.is_floating_point() and weight.is_contiguous():
-            step = (weight.numel() // _SAMPLE_SIZE) | 1
-            sample = weight.view(-1)[::step][:_SAMPLE_SIZE].tolist()
-            found[_name_hash(name) << 32 | shard.piece] = tuple(sample)
-    return pack(found)
-
-
-def check_replicas(manifest: Manifest, descriptions: Sequence[Description]) -> None:
-    """Refuse to save one copy of weights that have one name, but are not the same."""
-    seen: dict[int, tuple[float, ...]] = {}
-    for packed in dict.fromkeys(description.samples for description in descriptions):
-        for key, sample in unpack(packed).items():
-            if (first := seen.setdefault(key, sample)) == sample or len(first) != len(sample):
-                continue
-            if math.dist(first, sample) > _DRIFT * math.hypot(*first, *sample):
-                names = (name for name in manifest.sections[MODEL] if _name_hash(name) == key >> 32)
-                raise CheckpointError(_clash(next(names)))
-
-
-def _name_hash(name: str) -> int:
-    return xxh3_64_intdigest(name.encode())
-
-
-def _clash(name: str) -> str:
+def clash(name: str) -> str:
     return (
         f"Two ranks hold different tensors called {name!r}, and only one could be saved. Give "
         "pipeline stages and experts their names in the whole model, or make them DTensors."

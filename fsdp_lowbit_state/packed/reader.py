@@ -1,7 +1,6 @@
 """Lets stock ``dcp.load`` fill an ordinary fp32 state dict from a packed checkpoint."""
 
 import io
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.moments import PlainMoment
 from fsdp_lowbit_state.packed import stored, transfer
 from fsdp_lowbit_state.packed.loading import PlanReader
@@ -47,7 +47,7 @@ class PackedReader(PlanReader):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         *,
         model_key: str = MODEL,
         optimizer_key: str = _OPTIMIZER,

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.codecs import Codec
-from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.files import reading
+from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment, ReadOnlyMoment
 from fsdp_lowbit_state.packed import values
-from fsdp_lowbit_state.packed.datafile import DataFile, reading
+from fsdp_lowbit_state.packed.datafile import DataFile
 
 VALUES = "values"  # the one field of a weight
 
@@ -80,7 +81,7 @@ def metadata(records: Sequence[Record]) -> dict[str, Any]:
     return {"records": described, "codecs": [_codec_to_json(codec) for codec in codecs]}
 
 
-class StoredMoment(Moment):
+class StoredMoment(ReadOnlyMoment):
     """One field of a record, still in its file."""
 
     def __init__(self, file: DataFile, key: str, numel: int, codec: Codec | None) -> None:
@@ -99,17 +100,13 @@ class StoredMoment(Moment):
             raise ValueError(f"{key!r} does not have {numel} elements")
 
     def read(self, start: int, stop: int) -> Tensor:
+        def fetch(*parts: slice) -> list[Tensor]:
+            arrays = zip(self.arrays, parts, strict=True)
+            return [self.file.read(key, part.start, part.stop) for key, part in arrays]
+
         if self.codec is None:
             return self.file.read(self.key, start, stop)
-        first = start - start % self.codec.alignment
-        codes, scales = (
-            self.file.read(key, part.start, part.stop)
-            for key, part in zip(self.arrays, self.codec.locate(first, stop), strict=True)
-        )
-        return self.codec.decode(codes, scales, stop - first)[start - first :]
-
-    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        raise NotImplementedError("a checkpoint is read-only")
+        return self.codec.decode_range(fetch, start, stop)
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ from fsdp_lowbit_state.packed import (
     optimizers,
     planning,
     records,
+    replicas,
     threads,
     values,
 )
@@ -90,8 +91,9 @@ def collect(state: State) -> Contents:
         )
     except TypeError as error:
         raise CheckpointError(f"A parameter group cannot be saved: {error}.") from None
+    samples = replicas.samples(dict(found), state.world_size)  # now, before training goes on
     state.inventory.synchronize()
-    return Contents(description, found, objects)
+    return Contents(description._replace(samples=samples), found, objects)
 
 
 class PackedSavePlanner(dcp.DefaultSavePlanner):
@@ -101,9 +103,9 @@ class PackedSavePlanner(dcp.DefaultSavePlanner):
         get_contents: Is called inside DCP's first step, so that its error reaches every rank.
     """
 
-    def __init__(self, get_contents: Callable[[], Contents], rank: int, ranks: int) -> None:
+    def __init__(self, get_contents: Callable[[], Contents], rank: int) -> None:
         super().__init__()
-        self._get_contents, self.rank, self._ranks = get_contents, rank, ranks
+        self._get_contents, self.rank = get_contents, rank
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
@@ -111,19 +113,14 @@ class PackedSavePlanner(dcp.DefaultSavePlanner):
         self._contents = self._get_contents()
 
     def create_local_plan(self) -> dcp.SavePlan:
-        samples = planning.samples(
-            (shard, next(iter(record.starts)), next(iter(record.arrays.values())))
-            for shard, record in self._contents.records
-            if record.section == MODEL and len(shard.ranks) < self._ranks
-        )
-        return dcp.SavePlan([], planner_data=self._contents.description._replace(samples=samples))
+        return dcp.SavePlan([], planner_data=self._contents.description)
 
     def create_global_plan(
         self, all_plans: list[dcp.SavePlan]
     ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
         descriptions = [plan.planner_data for plan in all_plans]
         self.manifest = planning.merge(descriptions)
-        planning.check_replicas(self.manifest, descriptions)
+        replicas.check(self.manifest, descriptions)
         plan = dcp.SavePlan([], planner_data=planning.pack(self.manifest))
         return [plan] * len(all_plans), dcp.Metadata({})
 
@@ -169,7 +166,7 @@ class PackedWriter(dcp.StorageWriter):
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        if (self._folder / manifest.NAME).exists() and not manifest.is_ours(self._folder):
+        if (self._folder / manifest.NAME).exists() and not manifest.is_in(self._folder):
             raise CheckpointError(
                 f"{str(self._folder)!r} has someone else's {manifest.NAME}. Save to another folder."
             )

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.moments import Moment
 from fsdp_lowbit_state.packed import layout, manifest, records, values
-from fsdp_lowbit_state.packed.datafile import DataFile, reading
+from fsdp_lowbit_state.packed.datafile import DataFile
 from fsdp_lowbit_state.packed.layout import Box
 from fsdp_lowbit_state.packed.records import StoredRecord
 

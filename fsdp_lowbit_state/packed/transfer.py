@@ -42,7 +42,11 @@ class _Run(NamedTuple):
     numel: int
 
     def leads_to(self, other: "_Run") -> bool:
-        return other[:3] == (self.source, self.source_start + self.numel, self.start + self.numel)
+        gaps = (other.source_start - self.source_start, other.start - self.start)
+        return other.source is self.source and gaps == (self.numel, self.numel)
+
+    def is_aligned(self, unit: int) -> bool:
+        return self.source_start % unit == self.start % unit == self.numel % unit == 0
 
 
 def raw_copies(
@@ -50,14 +54,13 @@ def raw_copies(
 ) -> list[Callable[[], None]] | None:
     """Tasks that copy the stored bytes, if the shard is made of whole blocks in just its format."""
     codec, arrays = records.codec_of(target), list(records.arrays_of("", target).values())
-    if (
-        not arrays
-        or not all(array.is_contiguous() for array in arrays)
-        or any(field not in piece.record.fields for part in wanted for piece in part.pieces)
-        or not (runs := _same_shard(wanted, field, target) or _aligned_runs(wanted, field, target))
-        or any(run.source.codec != codec for run in runs)
-        or any(run.source.dtype != arrays[-1].dtype for run in runs)
-    ):
+    if not arrays or not all(array.is_contiguous() for array in arrays):
+        return None
+    if any(field not in piece.record.fields for part in wanted for piece in part.pieces):
+        return None
+    runs = _same_shard(wanted, field, target) or _aligned_runs(wanted, field, target)
+    formats = [(run.source.codec, run.source.dtype) for run in runs]
+    if not runs or any(found != (codec, arrays[-1].dtype) for found in formats):
         return None
 
     def locate(start: int, numel: int) -> Sequence[slice]:
@@ -105,7 +108,7 @@ def _aligned_runs(wanted: Sequence[Wanted], field: str, target: Moment) -> list[
                 run = before._replace(numel=before.numel + run.numel)
             runs.append(run)
     unit = codec.alignment if (codec := records.codec_of(target)) else 1
-    is_aligned = not any(number % unit for run in runs for number in run[1:])
+    is_aligned = all(run.is_aligned(unit) for run in runs)
     return runs if is_aligned and sum(run.numel for run in runs) == target.shape.numel() else []
 
 

@@ -1,6 +1,5 @@
 """What the tools share."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +8,6 @@ from tqdm import tqdm
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
-
-PathLike = str | os.PathLike[str]
 
 NO_NAMES = (
     "The parameters have numbers and no names, so they keep their order: the optimizer that loads "

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from fsdp_lowbit_state import names
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.moments import norm_of
 from fsdp_lowbit_state.packed import threads
-from fsdp_lowbit_state.patching import without_collections
+from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.tools import common, structure
 
 
@@ -51,9 +52,9 @@ class Comparison:
     notes: list[str]
 
 
-@without_collections()
+@gc_paused()
 def diff(
-    a: common.PathLike, b: common.PathLike, *, optimizer: str | None = None, progress: bool = False
+    a: PathLike, b: PathLike, *, optimizer: str | None = None, progress: bool = False
 ) -> Comparison:
     """Compare the optimizer state of two checkpoints of any formats.
 
@@ -134,7 +135,7 @@ def _difference(
     squares, largest = [0.0, 0.0, 0.0], 0.0
     for x, y in zip(a.portable().chunks(), b.portable().chunks(), strict=True):
         advance(len(x))
-        change = x - y
+        change = x - y if x.is_floating_point() or x.is_complex() else x.double() - y.double()
         for index, values in enumerate((change, x, y)):
             squares[index] += norm_of(values) ** 2
         largest = max(float(change.abs().max()), largest) if largest == largest else largest

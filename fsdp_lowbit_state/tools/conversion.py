@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats import packed_writer, torch_writer, trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
-from fsdp_lowbit_state.patching import without_collections
+from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.tools import common, placing, structure, verification
 
 Target = Literal["torch", "dcp", "packed"]
@@ -36,10 +37,10 @@ class Conversion:
     notes: list[str]
 
 
-@without_collections()
+@gc_paused()
 def convert(
-    source: common.PathLike,
-    destination: common.PathLike,
+    source: PathLike,
+    destination: PathLike,
     *,
     to: Target,
     optimizer: str | None = None,
@@ -64,9 +65,11 @@ def convert(
     saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
     placing.check(target, saved, overwrite)
     common.refuse(saved, structure.problems(saved))
+    is_one = to == "torch" or optimizer is not None or not saved.optimizers
+    left_out = _choose(saved, optimizer) if is_one else []
     order = [] if "packed" in saved.format else list(saved.weights)
-    is_copy = to == saved.format == "packed" and optimizer is None
-    left_out = [] if is_copy else _leave_out(saved, to, optimizer)
+    is_copy = to == saved.format == "packed" and not left_out
+    left_out += [] if is_copy else _leave_out(saved, to)
     common.refuse(saved, problems := verification.problems(saved, progress))
 
     notes = common.notes(saved)
@@ -92,7 +95,24 @@ def convert(
     return Conversion(str(saved.path), str(destination), to, size, left_out, problems, notes)
 
 
-def _leave_out(saved: Source, to: Target, label: str | None) -> list[str]:
+def _choose(saved: Source, label: str | None) -> list[str]:
+    """Keep one optimizer, with the model that it trains as the weights, and name the others."""
+    chosen = common.only(saved, label)
+    rest = [one.label for one in saved.optimizers if one is not chosen]
+    saved.optimizers = [chosen]
+    if rest and saved.models.keys() - {saved.weights_key} and chosen.model_key != saved.weights_key:
+        saved.others |= {saved.weights_key: saved.weights} if saved.weights else {}
+        saved.weights = {}
+        if (key := chosen.model_key) in saved.others:
+            del saved.others[key]
+            saved.weights, saved.weights_key = saved.models[key], key
+            saved.notes.append(f"The weights are those under {dotted(key)!r}, which it trains.")
+        else:
+            saved.notes.append("It cannot be told which model it trains, so none is the weights.")
+    return rest
+
+
+def _leave_out(saved: Source, to: Target) -> list[str]:
     """Take out of ``saved`` what will not be written, and name it."""
 
     def fits(key: Key, value: Any) -> bool:
@@ -101,14 +121,7 @@ def _leave_out(saved: Source, to: Target, label: str | None) -> list[str]:
         has_room = is_free if to == "dcp" else size <= packed_writer.MAX_OBJECT_BYTES
         return to != "torch" and trees.is_plain(value) and has_room
 
-    is_one = to == "torch" or label is not None or not saved.optimizers
-    kept = [common.only(saved, label)] if is_one else saved.optimizers
-    left_out = [one.label for one in saved.optimizers if not any(one is k for k in kept)]
-    saved.optimizers = kept
-    if is_one and (key := kept[0].model_key) in saved.others:  # it trains another of the models
-        saved.others[saved.weights_key] = saved.weights
-        saved.weights, saved.weights_key = saved.others.pop(key), key
-        saved.notes.append(f"The weights are those under {dotted(key)!r}, which it trains.")
+    left_out = []
     if to == "torch" and saved.weights:
         left_out.append("the weights")
         saved.weights = {}

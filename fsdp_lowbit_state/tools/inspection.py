@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, dotted
 from fsdp_lowbit_state.formats.tensors import Precision, SavedTensor
 from fsdp_lowbit_state.packed import layout
-from fsdp_lowbit_state.patching import without_collections
+from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.tools import common, structure
 
 
@@ -62,8 +63,8 @@ class Summary:
     notes: list[str]
 
 
-@without_collections()
-def inspect(path: common.PathLike) -> Summary:
+@gc_paused()
+def inspect(path: PathLike) -> Summary:
     """Describe the checkpoint at ``path``, reading headers and codebooks but no moments.
 
     Raises:

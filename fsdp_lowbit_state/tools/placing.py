@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import sync
 from fsdp_lowbit_state.formats import dcp
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed import manifest
@@ -25,7 +26,7 @@ def check(target: Path, saved: Source, overwrite: bool) -> None:
         return
     if not overwrite:
         raise CheckpointError(f"{str(target)!r} exists. Pass --overwrite to replace it.")
-    if target.is_dir() and not (manifest.is_ours(target) or (target / dcp.METADATA).exists()):
+    if target.is_dir() and not (manifest.is_in(target) or (target / dcp.METADATA).exists()):
         raise CheckpointError(
             f"{str(target)!r} is a folder, but no DCP or packed checkpoint, so it is not replaced. "
             "Name the file or the folder that is to be written."
@@ -45,7 +46,7 @@ def staged(target: Path) -> Iterator[Path]:
             if os.path.lexists(target) and (new.is_dir() or target.is_dir()):
                 target.rename(old)
             new.replace(target)
-            manifest.sync(target.parent)
+            sync(target.parent)
         finally:
             if os.path.lexists(old) and not os.path.lexists(target):
                 old.rename(target)

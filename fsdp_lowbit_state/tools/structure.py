@@ -30,7 +30,7 @@ def problems(source: Source) -> list[Problem]:
     found = [*source.problems, *([source.obstacle] if source.obstacle else [])]
     for optimizer in source.optimizers:
         found += _incomplete(optimizer)
-        if not source.has_buckets and "packed" not in source.format:
+        if optimizer.algorithm and not source.has_buckets and "packed" not in source.format:
             found += _one_rank(source, optimizer)
     if not found and not any(next(one.moments(), None) for one in source.optimizers):
         found.append(_NO_STATE)
@@ -60,11 +60,11 @@ def _incomplete(optimizer: SavedOptimizer) -> Iterator[Problem]:
     for group in optimizer.groups:
         for name in group["params"]:
             parameter = optimizer.parameters[name]
+            if algorithm is None or not (parameter.moments or parameter.step):
+                continue
             for field, moment in parameter.moments.items():
                 if not (moment.dtype.is_floating_point or moment.dtype.is_complex):
                     yield Problem(f"{field!r} holds codes without their scales", EARLIER, (name,))
-            if algorithm is None or not (parameter.moments or parameter.step):
-                continue
             for field in {*algorithm.moment_names(group)} - {*parameter.moments, MASTER}:
                 yield Problem(f"{field!r} is missing", EARLIER, (name,))
             if parameter.step is None and algorithm.counts_steps and "momentum" not in group:
@@ -80,7 +80,7 @@ def _one_rank(source: Source, optimizer: SavedOptimizer) -> Iterator[Problem]:
     }
     moments = {name: moment for name, moment in firsts.items() if moment}
     misfits = [name for name, x in moments.items() if x.shape != optimizer.parameters[name].shape]
-    if misfits and optimizer.algorithm:
+    if misfits:
         if all(len(moments[name].shape) == 1 for name in misfits):
             yield ONE_RANK.about(*misfits)
         else:

@@ -10,12 +10,13 @@ import torch
 
 from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import EARLIER, Problem, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import threads
-from fsdp_lowbit_state.patching import without_collections
+from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.tools import common, structure
 
 _DAMAGED = "Copy it again if this is a copy, or else resume from an earlier checkpoint."
@@ -51,8 +52,8 @@ class _Range(NamedTuple):
     high: float = -math.inf
 
 
-@without_collections()
-def verify(path: common.PathLike, *, progress: bool = False) -> Verdict:
+@gc_paused()
+def verify(path: PathLike, *, progress: bool = False) -> Verdict:
     """Read all of the checkpoint at ``path``, and say what is wrong with it and what to do.
 
     Args:
@@ -96,9 +97,9 @@ def problems(source: Source, progress: bool) -> list[Problem]:
         if not source.has_buckets:  # which are padded with whatever was in memory
             found += _bad_values(optimizer, ranges)
     # Infinity may be a mask's, so it counts only in a weight that is known to be trained.
-    is_named = all(optimizer.has_names for optimizer in source.optimizers)
-    for name, weight in () if is_named else source.weight_tensors().items():
-        if math.isnan(ranges.get(weight, _Range()).low):
+    trained = {p.weight for one in source.optimizers for p in one.parameters.values()}
+    for name, weight in source.weight_tensors().items():
+        if weight not in trained and math.isnan(ranges.get(weight, _Range()).low):
             found.append(_BAD_WEIGHTS.about(name))
     return structure.merged(found)
 

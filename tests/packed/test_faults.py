@@ -84,7 +84,9 @@ def save_and_die(folder, version, victim, at_event, how):
 
     def trace(frame, event, arg):
         nonlocal events
-        if not frame.f_code.co_filename.endswith(("saving.py", "datafile.py", "manifest.py")):
+        if not frame.f_code.co_filename.endswith(
+            ("saving.py", "datafile.py", "manifest.py", "/files.py")
+        ):
             return None
         is_commit = frame.f_code.co_name in (
             "commit",

@@ -134,5 +134,39 @@ def test_names_that_repeat_between_groups_are_no_names(tmp_path):
     optimizer.step()
     convert(optimizer.state_dict(), tmp_path)
     (found,) = tools.inspect(tmp_path / "packed").optimizers
-    assert found.parameters_with_state == 6
-    assert not tools.inspect(tmp_path / "source.pt").optimizers[0].has_names
+    assert (found.parameters_with_state, found.has_names) == (6, False)
+
+
+def test_twins_are_told_apart_by_their_number_or_not_at_all(tmp_path):
+    pairs, folder = [trained(), trained()], tmp_path / "accelerate"
+    folder.mkdir()
+    for suffix, (model, optimizer) in zip(("", "_1"), pairs, strict=True):
+        safetensors.torch.save_file(model.state_dict(), folder / f"model{suffix}.safetensors")
+        torch.save(optimizer.state_dict(), folder / f"optimizer{suffix}.bin")
+    for target in ("dcp", "packed"):
+        tools.convert(folder, tmp_path / target, to=target, optimizer="optimizer_1")
+    assert_loads(tmp_path, *pairs[1])
+
+    saved = {
+        f"{k}{i}": x.state_dict()
+        for i, pair in enumerate(pairs)
+        for k, x in zip("mo", pair, strict=True)
+    }
+    convert(saved, tmp_path, optimizer="o1", overwrite=True)
+    assert tools.inspect(tmp_path / "packed").weights == []
+
+
+def test_the_state_of_other_algorithms_is_no_damage_and_keeps_its_settings(tmp_path):
+    entry = {"row": torch.ones(67), "column": torch.ones(4), "picked": torch.ones(3).long()}
+    optimizer = {"state": {0: entry}, "param_groups": [{"params": [0], "step": 500}]}
+    (folder := tmp_path / "run" / "checkpoint_10").mkdir(parents=True)
+    torch.save({"model": {"w": torch.ones(67, 4)}, "optimizer": optimizer}, folder / "state.pt")
+    assert tools.convert(folder.parent, tmp_path / "state.pt", to="torch").problems == []
+    torch.testing.assert_close(torch.load(tmp_path / "state.pt"), optimizer)
+
+
+def test_nan_in_weights_whose_names_are_not_the_optimizer_s(tmp_path):
+    model, optimizer = trained()
+    (weights := model.state_dict(prefix="net."))["net.0.bias"][0] = torch.nan
+    torch.save({"model": weights, "optimizer": optimizer.state_dict()}, tmp_path / "source.pt")
+    assert tools.verify(tmp_path / "source.pt").problems[0].where == ("net.0.bias",)
