@@ -20,7 +20,7 @@ start = int(last.rpartition("-")[2]) if last else 0
 
 on_gpu = torch.cuda.is_available()
 args = TrainingArguments(
-    folder, optim="adamw_bnb_8bit", max_steps=start + 10, fsdp=on_gpu, use_cpu=not on_gpu
+    folder, optim="adamw_bnb_8bit", max_steps=start + 10, fsdp=on_gpu or None, use_cpu=not on_gpu
 )
 config = LlamaConfig(
     vocab_size=64,

@@ -122,8 +122,10 @@ def _check_moves(folder):
 
     # What sharding does to FusedAdam on its own.
     run = Run(Setup("te.remainders", "fsdp1", BF16, wrap=False)).train(1)
-    with pytest.raises(AssertionError, match="int16"):
+    with pytest.raises(AssertionError) as failure:
         ROUTES["dcp"].load(run, _saved(run, "dcp", folder / "bare"))
+    # torch 2.9's assertion has no message.
+    assert "int16" in str(failure.value) or "dtype == info.dtype" in str(failure.traceback[-1])
 
 
 def _check_all_ranks_get_the_step(folder):

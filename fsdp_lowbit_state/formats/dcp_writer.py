@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -145,6 +146,8 @@ def _write_file(
     path: Path, items: list[_Item], advance: Callable[[int], object]
 ) -> dict[MetadataIndex, _StorageInfo]:
     written = {}
+    # One for all slabs, since torch 2.9 leaves whatever it saves in a reference cycle.
+    buffer = numpy.empty(_SLAB * torch.complex128.itemsize, numpy.uint8)
     with open(path, "xb") as file:
         for index, value, box in items:
             start = file.tell()
@@ -154,8 +157,9 @@ def _write_file(
                 zero = torch.zeros((), dtype=value.dtype, device="cpu")
                 torch.save(zero.expand(layout.sizes(box)), file)
             else:
-                torch.save(slab := value.load(box), file)
-                slab.untyped_storage().resize_(0)  # torch 2.9 leaves it in a reference cycle
+                slab = torch.from_numpy(buffer[: layout.numel(box) * value.dtype.itemsize])
+                slab = slab.view(value.dtype).view(layout.sizes(box))
+                torch.save(value.read_box(box, slab), file)
                 advance(layout.numel(box))
             written[index] = _StorageInfo(path.name, start, file.tell() - start)
         file.flush()
