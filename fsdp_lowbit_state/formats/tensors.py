@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from fsdp_lowbit_state.codecs import Codec
 from fsdp_lowbit_state.moments import CPU_CHUNK, Moment, PlainMoment
-from fsdp_lowbit_state.packed import layout, stored
+from fsdp_lowbit_state.packed import layout, stored, threads
 from fsdp_lowbit_state.packed.layout import Box, Shape
+
+_MIN_THREADED = 1 << 16  # elements, on average
 
 
 class Precision(NamedTuple):
@@ -157,6 +159,12 @@ class SavedTensor:
         ):
             return moment.values
         return self.load()
+
+
+def thread_count(tensors: Iterable[SavedTensor]) -> int:
+    """How many threads to read with. On small tensors they would only fight over the GIL."""
+    sizes = [tensor.numel for tensor in tensors]
+    return threads.CORES if sum(sizes) > len(sizes) * _MIN_THREADED else 1
 
 
 def _is_strided(moment: Moment) -> bool:

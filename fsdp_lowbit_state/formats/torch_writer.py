@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fsdp_lowbit_state.formats import archive
 from fsdp_lowbit_state.formats.source import SavedOptimizer
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
 from fsdp_lowbit_state.packed import datafile, layout, threads
 
 _ALIGNMENT = 64  # of a tensor in the file, which `torch.load(mmap=True)` relies on
@@ -27,9 +27,9 @@ def write(path: Path, optimizer: SavedOptimizer, advance: Callable[[int], object
     """Write what ``torch.save`` would, without ever holding a whole tensor."""
     pickler = _Pickler(pickled := io.BytesIO())
     pickler.dump(optimizer.state_dict())
-    chunks = threads.ahead(
-        lambda job: job[0].read(*job[1]), ((x, r) for x in pickler.tensors for r in x.ranges())
-    )
+    jobs = ((tensor, part) for tensor in pickler.tensors for part in tensor.ranges())
+    mapping: Any = threads.ahead if thread_count(pickler.tensors) > 1 else map
+    chunks = mapping(lambda job: job[0].read(*job[1]), jobs)
     with open(path, "xb") as file:
         with zipfile.ZipFile(file, "w") as entries:
             records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}

@@ -12,7 +12,7 @@ from fsdp_lowbit_state import names
 from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
 from fsdp_lowbit_state.moments import norm_of
 from fsdp_lowbit_state.packed import threads
 from fsdp_lowbit_state.patching import gc_paused
@@ -88,7 +88,7 @@ def diff(
 
     with common.progress_bar("comparing", (job[2] for job in jobs), progress) as bar:
         tasks = [functools.partial(_difference, *job, bar.update) for job in jobs]
-        moments = threads.run_all(tasks, threads.CORES)
+        moments = threads.run_all(tasks, thread_count(job[2] for job in jobs))
     is_identical = not (steps or unmatched or any(moment.largest for moment in moments))
     notes = [] if is_named else ["Without names on both sides, parameters are matched by order."]
     return Comparison(is_identical, moments, steps, unmatched, notes)

@@ -14,7 +14,7 @@ from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import EARLIER, Problem, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
 from fsdp_lowbit_state.packed import threads
 from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.tools import common, structure
@@ -91,7 +91,9 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     with common.progress_bar("verifying", tensors, progress) as bar:
         largest_first = sorted(tensors, key=lambda tensor: -tensor.numel)
         checks = source.checks + [functools.partial(scan, tensor) for tensor in largest_first]
-        threads.run_all([functools.partial(attempt, check) for check in checks], threads.CORES)
+        threads.run_all(
+            [functools.partial(attempt, check) for check in checks], thread_count(tensors)
+        )
 
     for optimizer in source.optimizers:
         if not source.has_buckets:  # which are padded with whatever was in memory
