@@ -13,11 +13,12 @@ from torch import Tensor
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import names, param_groups
+from fsdp_lowbit_state.codecs import Codec
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import sync
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, dotted
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
 from fsdp_lowbit_state.moments import PlainMoment, QuantizedMoment
 from fsdp_lowbit_state.packed import datafile, layout, manifest, records, threads, values
 from fsdp_lowbit_state.packed.layout import Grid, Shape
@@ -52,7 +53,8 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
 
     plan.manifest.topology = [f"converted from {source.format}", *source.topology]
     plan.manifest.versions = {"fsdp_lowbit_state": fsdp_lowbit_state.__version__}
-    plan.write(folder)
+    moments = (moment for optimizer in source.optimizers for moment in optimizer.moments())
+    plan.write(folder, thread_count([*moments, *source.weight_tensors().values()]))
 
 
 class _Plan:
@@ -119,19 +121,21 @@ class _Plan:
                 yield chunk
                 self._advance(len(chunk))
 
-        def raw(array: str) -> Iterator[Tensor]:
+        def raw(array: str, size: int) -> Iterator[Tensor]:
             # Opened afresh for each slice, which gives back the memory of the one before.
-            size = getattr(tensor.pieces[0].open(False), array).numel()
             for start in range(0, size, datafile.SLICE_BYTES):
                 whole = getattr(tensor.pieces[0].open(True), array).reshape(-1)
                 yield whole[start : start + datafile.SLICE_BYTES]
             self._advance(tensor.numel if array == "codes" else 0)
 
-        if _is_codes(tensor):
-            return [functools.partial(raw, "codes"), functools.partial(raw, "scales")]
+        if codec := _codec(tensor):
+            return [
+                functools.partial(raw, "codes", codec.code_bytes(tensor.numel)),
+                functools.partial(raw, "scales", codec.block_count(tensor.numel)),
+            ]
         return [values]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, thread_limit: int) -> None:
         generation, new = manifest.new_generation(), self.manifest
         self._contents |= {(0, k): functools.partial(iter, [v]) for k, v in self._objects.items()}
 
@@ -148,14 +152,15 @@ class _Plan:
             for index, part in enumerate(threads.deal({record: record.nbytes for record in own}))
         ]
         new.world_size, new.files = len(self._records), [[] for _ in self._records]
-        for rank, info in threads.run_all(tasks):
+        for rank, info in threads.run_all(tasks, thread_limit):
             new.files[rank].append(info)
         new.committed_ns = time.time_ns()
         manifest.commit(new, folder, generation)
 
 
-def _is_codes(tensor: SavedTensor) -> bool:
-    return len(tensor.pieces) == 1 and tensor.precisions[0].codec is not None
+def _codec(tensor: SavedTensor) -> Codec | None:
+    """That of its codes, if they can be copied as they are."""
+    return tensor.precisions[0].codec if len(tensor.pieces) == 1 else None
 
 
 def _stored_dtype(tensor: SavedTensor) -> torch.dtype:
@@ -168,7 +173,7 @@ def _described(tensor: SavedTensor) -> PlainMoment | QuantizedMoment:
     def empty(shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    if not (_is_codes(tensor) and (codec := tensor.precisions[0].codec)):
+    if (codec := _codec(tensor)) is None:
         return PlainMoment(empty(tensor.shape, _stored_dtype(tensor)))
     codes = empty(codec.code_bytes(tensor.numel), torch.uint8)
     scales = empty(codec.block_count(tensor.numel), torch.float32)
