@@ -16,6 +16,9 @@ from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.packed.datafile import SLICE_BYTES
 
 _MIN_MAPPED = 1 << 16  # fewer bytes are quicker to copy
+# Not one for each storage: a lock comes from malloc, where one that is made between two chunks of a
+# tensor keeps their memory from being used again.
+_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 class Storage:
@@ -24,12 +27,11 @@ class Storage:
     def __init__(self, path: Path, offset: int, size: int, crc: int = 0) -> None:
         self.path, self.offset, self.size, self.crc = path, offset, size, crc
         self._is_verified = not crc
-        self._lock = threading.Lock()
 
     def buffer(self, verified: bool) -> memoryview:
         data = self._map(0, self.size)
         if verified and not self._is_verified:
-            with self._lock:
+            with _LOCKS[self.crc % len(_LOCKS)]:
                 if not self._is_verified:
                     self._verify([data] if self.size <= SLICE_BYTES else self._slices())
         return data

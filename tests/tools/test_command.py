@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torchao.optim.subclass_8bit import OptimState8bit
 
 from fsdp_lowbit_state import CheckpointError, tools
 from fsdp_lowbit_state.cli import main
@@ -170,6 +172,34 @@ def test_memory_does_not_grow_even_with_one_huge_tensor(tmp_path):
     for target in ("dcp", "packed", "torch"):
         assert run_ranks(1, peak_growth, source, target, tmp_path)[0] < 128 << 20
         source = tmp_path / target
+
+
+GROWTH_OF_A_DIFF = """
+import sys
+from fsdp_lowbit_state import tools
+from fsdp_lowbit_state.packed import threads
+
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+
+threads.CORES, before = 2, peak()
+tools.diff(sys.argv[1], sys.argv[1])
+print(peak() - before)
+"""
+
+
+def save_many(folder):
+    first, second = (OptimState8bit.zeros((3584, 896), signed=signed) for signed in (True, False))
+    state = {n: {"step": 1, "exp_avg": first, "exp_avg_sq": second} for n in map(str, range(40))}
+    optimizer = {"state": state, "param_groups": [{"params": [*state]}]}
+    dcp.save({"optimizer": optimizer}, checkpoint_id=folder)
+
+
+def test_memory_does_not_grow_with_many_tensors(tmp_path):
+    """The heap would fragment if anything lasting were allocated between their chunks."""
+    save_many(tmp_path / "many")
+    kib = int(subprocess.check_output([sys.executable, "-c", GROWTH_OF_A_DIFF, tmp_path / "many"]))
+    assert kib < 200 << 10
 
 
 def test_progress_on_a_terminal_and_a_stop_that_leaves_nothing(tmp_path):
