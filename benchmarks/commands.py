@@ -29,7 +29,6 @@ from harness import (
     shard,
     size_of,
     table,
-    wait,
     with_state,
 )
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
@@ -85,10 +84,7 @@ def _jobs(args: argparse.Namespace, shape: str, size: int) -> Iterator[tuple[str
     dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=source)
 
     def measure(argv: list[Any], peer: Work, mode: str, moved: Any) -> Result:
-        def raw() -> Work:
-            wait()
-            return raw_io(root / "raw", moved(), mode)
-
+        raw = partial(raw_io, root / "raw", moved, mode)
         before = (lambda name: emptied(root / name)) if mode == "wb" else str
         return contest(_alone(_command, *argv), {"torch": _alone(peer)}, raw, args.repeats, before)
 

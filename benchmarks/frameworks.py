@@ -31,7 +31,6 @@ from harness import (
     shard,
     size_of,
     table,
-    wait,
 )
 from lightning.fabric import strategies as stock_fabric
 from lightning.pytorch import strategies as stock_lightning
@@ -192,10 +191,7 @@ def _jobs(
         case = Case(version, own_files, kind, build_model(shape, size), emptied(root / name))
         works[name] = set_up(case)
 
-    def raw(mode: str) -> Any:
-        wait()
-        return raw_io(root / "raw", size_of(root / "ours"), mode)
-
+    raw = partial(raw_io, root / "raw", partial(size_of, root / "ours"))
     return [
         contest(ours, {"AdamW": peer}, partial(raw, mode), args.repeats, before)
         for ours, peer, mode, before in zip(

@@ -184,10 +184,10 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def raw_io(folder: Path, size: int, mode: str) -> Work:
-    """Threads that write and fsync, or read, ``size`` bytes on all the ranks together."""
-    wait()
-    data = torch.ones(max(size // dist.get_world_size(), RAW_THREADS), dtype=torch.uint8)
+def raw_io(folder: Path, size: Callable[[], int], mode: str) -> Work:
+    """Threads that write and fsync, or read, ``size()`` bytes on all the ranks together."""
+    wait()  # for the files that ``size`` measures
+    data = torch.ones(max(size() // dist.get_world_size(), RAW_THREADS), dtype=torch.uint8)
 
     def move(mode: str, index: int, part: torch.Tensor) -> None:
         with open(folder / f"{dist.get_rank()}-{index}", mode) as file:

@@ -27,7 +27,6 @@ from harness import (
     shard_flat,
     size_of,
     table,
-    wait,
     with_state,
 )
 
@@ -96,9 +95,7 @@ def _jobs(
         routes = {name: ROUTES[case.route if name == "ours" else case.peer_route] for name in runs}
         return {n: partial(getattr(routes[n], job), run, root / n) for n, run in runs.items()}
 
-    def raw(mode: str) -> Any:
-        wait()
-        return raw_io(root / "raw", size_of(root / "ours"), mode)
+    raw = partial(raw_io, root / "raw", partial(size_of, root / "ours"))
 
     def measure(job: str, mode: str, before: Any = str) -> Result:
         peers = works(job, runs)

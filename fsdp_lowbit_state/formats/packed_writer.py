@@ -53,8 +53,7 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
 
     plan.manifest.topology = [f"converted from {source.format}", *source.topology]
     plan.manifest.versions = {"fsdp_lowbit_state": fsdp_lowbit_state.__version__}
-    moments = (moment for optimizer in source.optimizers for moment in optimizer.moments())
-    plan.write(folder, thread_count([*moments, *source.weight_tensors().values()]))
+    plan.write(folder, thread_count([*source.moments(), *source.weight_tensors().values()]))
 
 
 class _Plan:
@@ -165,7 +164,7 @@ def _codec(tensor: SavedTensor) -> Codec | None:
 
 def _stored_dtype(tensor: SavedTensor) -> torch.dtype:
     dtypes = {precision.dtype for precision in tensor.precisions}
-    is_narrow = len(dtypes) == 1 and min(dtypes, key=str).is_floating_point
+    is_narrow = len(dtypes) == 1 and all(dtype.is_floating_point for dtype in dtypes)
     return dtypes.pop() if is_narrow else tensor.dtype
 
 

@@ -142,5 +142,8 @@ class Source:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def moments(self) -> list[SavedTensor]:
+        return [moment for optimizer in self.optimizers for moment in optimizer.moments()]
+
     def weight_tensors(self) -> dict[str, SavedTensor]:
         return {name: x for name, x in self.weights.items() if isinstance(x, SavedTensor)}

@@ -144,10 +144,10 @@ class SavedTensor:
                 stored.copy_overlap(moment, piece.start, piece.box, out, box)
         return out
 
-    def load(self, box: Box | None = None) -> Tensor:
-        """Return a copy of a box, by default of the whole tensor."""
-        box = layout.whole(self.shape) if box is None else box
-        return self.read_box(box, torch.empty(layout.sizes(box), dtype=self.dtype, device="cpu"))
+    def load(self) -> Tensor:
+        """Return a copy of the whole tensor."""
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        return self.read_box(layout.whole(self.shape), values)
 
     def equals(self, other: "SavedTensor") -> bool:
         return self.shape == other.shape and all(map(torch.equal, self.chunks(), other.chunks()))

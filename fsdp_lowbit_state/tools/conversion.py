@@ -75,8 +75,7 @@ def convert(
     notes = common.notes(saved)
     if to == "torch":
         problems += structure.doubts_about_order(saved.optimizers[0], order)
-    moments = [moment for one in saved.optimizers for moment in one.moments()]
-    tensors = [*moments, *saved.weight_tensors().values()]
+    tensors = [*saved.moments(), *saved.weight_tensors().values()]
     with placing.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
         if to == "torch":
             torch_writer.write(staged, saved.optimizers[0], bar.update)

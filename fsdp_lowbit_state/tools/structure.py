@@ -32,7 +32,7 @@ def problems(source: Source) -> list[Problem]:
         found += _incomplete(optimizer)
         if optimizer.algorithm and not source.has_buckets and "packed" not in source.format:
             found += _one_rank(source, optimizer)
-    if not found and not any(next(one.moments(), None) for one in source.optimizers):
+    if not found and not source.moments():
         found.append(_NO_STATE)
     return merged(found)
 

@@ -75,8 +75,8 @@ def verify(path: PathLike, *, progress: bool = False) -> Verdict:
 
 def problems(source: Source, progress: bool) -> list[Problem]:
     found = structure.problems(source)
-    moments = [moment for optimizer in source.optimizers for moment in optimizer.moments()]
-    tensors = dict.fromkeys([*moments, *trees.tensors([source.weights, [*source.others.values()]])])
+    rest = trees.tensors([source.weights, *source.others.values()])
+    tensors = dict.fromkeys([*source.moments(), *rest])
     ranges: dict[SavedTensor, _Range] = {}
 
     def attempt(check: Callable[[], object]) -> None:
