@@ -60,6 +60,12 @@ def adapter_of(optimizer: Any) -> Adapter | None:
     return inner._match.adapter_class(inner) if issubclass(type(inner), Checkpointable) else None
 
 
+def is_protected(optimizer: Any) -> bool:
+    """Whether ``optimizer`` was passed to `make_fsdp_checkpointable`. It may have no adapter."""
+    inner = unwrap(optimizer)
+    return issubclass(type(inner), Checkpointable) or getattr(inner, "_is_protected", False) is True
+
+
 def layers(optimizer: Any) -> Iterator[Any]:
     """Yield ``optimizer`` and whatever it wraps, outermost first."""
     yield optimizer

@@ -48,8 +48,8 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
         attach.attach(optimizer, match)
     if packed:
         inner.saves_packed = True
-    if match or packed:
-        _amend_libraries()
+    inner._is_protected = True
+    _amend_libraries()
     if not any(isinstance(hook, _Watch) for hook in inner._optimizer_step_post_hooks.values()):
         inner.register_step_post_hook(_Watch())
         if match is None:

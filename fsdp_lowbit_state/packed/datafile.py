@@ -9,7 +9,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +64,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def host_slices(tensor: Tensor) -> Iterator[memoryview]:
+    """Yield the bytes of a tensor on any device. Each slice is valid until the next is taken."""
+    for part in as_bytes(tensor).split(SLICE_BYTES):
+        staged = part if _is_direct(part) else _staging(part).copy_(part)
+        yield memory(staged)
+
+
 def header(arrays: Mapping[str, Tensor], metadata: Any) -> tuple[bytes, list[str]]:
     """Return the start of a file, and the order in which the arrays follow it."""
     entries: dict[str, Any] = {"__metadata__": {"packed": json.dumps(metadata, separators=",:")}}  # type: ignore[arg-type]
@@ -105,9 +112,7 @@ def write(
         file.write(start)
         for key in order:
             runs = contents(key) if contents else [arrays[key]]
-            for part in (part for run in runs for part in as_bytes(run).split(SLICE_BYTES)):
-                staged = part if _is_direct(part) else _staging(part).copy_(part)
-                data = memory(staged)
+            for data in (data for run in runs for data in host_slices(run)):
                 checksums += _checksums(data)
                 file.write(data)
         table = numpy.array(checksums, "<u8").tobytes()
