@@ -12,15 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fsdp_lowbit_state.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.native import BNB_NESTED_KEY
 
 TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 )
 # What describes the optimizer at hand, rather than the run.
-_NEVER_SAVED = TORCH_FLAGS | {"params", "param_names"}
+_MEMBERS = frozenset({"params", "param_names"})
+_NEVER_SAVED = TORCH_FLAGS | _MEMBERS
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
 ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
 
@@ -88,6 +91,43 @@ def from_portable(
     return updates
 
 
+def regroup(
+    live: Sequence[Mapping[str, Any]], sources: Sequence[Sequence[Mapping[str, Any]]]
+) -> list[dict[str, Any]]:
+    """Choose saved settings for each live group, where the groups need not be the saved ones.
+
+    If a saved group is now split, its parts keep the settings in which they were built to differ.
+
+    Args:
+        sources: For each live group, the saved groups that its parameters were in. One saved
+            group must be the same object throughout. A group without any keeps its own settings.
+
+    Raises:
+        InvalidStateError: No settings are right for some group.
+    """
+    distinct = [{id(group): group for group in groups} for groups in sources]
+    chosen = []
+    for index, (group, own) in enumerate(zip(live, distinct, strict=True)):
+        saved = list(own.values()) or [group]
+        if keys := _differing(saved):
+            raise InvalidStateError(
+                f"Cannot load parameter group {index}: its parameters were saved with different "
+                f"settings for {keys}. Build the optimizer with the groups that it was saved with."
+            )
+        parts = [x for x, other in zip(live, distinct, strict=True) if own.keys() & other.keys()]
+        kept = _differing(parts)
+        if rates := [key for key in kept if key in _RATES]:
+            raise InvalidStateError(
+                f"Cannot load parameter group {index}: it was saved as part of a larger group, "
+                f"whose parts now differ in {rates}, so the saved rate cannot fit them all. Give "
+                "them the same rate for the load, and change it afterwards."
+            )
+        settings = {key: value for key, value in saved[0].items() if key not in kept}
+        settings |= {key: group[key] for key in kept if key in group}
+        chosen.append({key: value for key, value in settings.items() if key not in _MEMBERS})
+    return chosen
+
+
 def update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, Any]]) -> None:
     """Apply what `from_portable` returned. Groups that shared a tensor go on sharing one."""
     tensors: dict[tuple[Any, float], Tensor] = {}
@@ -129,6 +169,14 @@ def _check_same_algorithm(
     corrects = bool(saved.get("bias_correction", True))
     if algorithm == ADAM and corrects != bool(live.get("bias_correction", True)):
         raise ValueError(f"it was saved with bias_correction={corrects}. Build the optimizer so.")
+
+
+def _differing(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings on which the groups disagree. FusedAdam's ``step`` is a count, not a setting."""
+    keys = {key for group in groups for key in group} - _MEMBERS - {"step"}
+    values = [tree_map_only(Tensor, Tensor.tolist, [x.get(key) for key in keys]) for x in groups]
+    columns = zip(keys, zip(*values, strict=True), strict=True)
+    return sorted(key for key, (first, *rest) in columns if any(x != first for x in rest))
 
 
 def _is_number(value: Any) -> bool:
