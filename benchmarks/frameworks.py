@@ -39,7 +39,6 @@ from torch import nn
 from fsdp_lowbit_state import make_fsdp_checkpointable
 from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
-from support.cpu_fsdp import allow_fsdp_on_the_cpu
 
 SaveAndLoad = tuple[Callable[[], Any], Callable[[], Any]]
 
@@ -201,8 +200,6 @@ def _jobs(
 
 
 def frameworks(args: argparse.Namespace) -> None:
-    if DEVICE == "cpu":
-        allow_fsdp_on_the_cpu()
     logging.disable(logging.WARNING)
     table("Frameworks", "route", "model", "job", *RESULT_COLUMNS)
     for (framework, set_up), shape in itertools.product(FRAMEWORKS.items(), args.shapes):

@@ -44,3 +44,15 @@ def _no_bitsandbytes_overrides():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    """For `run_ranks`, since the simulated GPU exists only in ranks."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "sim", pytest.param("cuda", marks=pytest.mark.cuda)])
+def rank_device(request):
+    """Every device that `run_ranks` offers."""
+    return request.param

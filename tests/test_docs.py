@@ -13,7 +13,6 @@ import torch
 import fsdp_lowbit_state
 from fsdp_lowbit_state import cli, tools
 from support import frameworks, megatron, transformer_engine
-from support.cpu_fsdp import allow_fsdp_on_the_cpu
 from support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -47,9 +46,8 @@ def given_names(page):
 
 def run_page(page, folder):
     os.chdir(folder)
-    os.environ.update(MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+    os.environ.update(MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="")
     sys.argv[1:] = []
-    allow_fsdp_on_the_cpu()
     names = given_names(page)
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)
@@ -60,7 +58,9 @@ def run_page(page, folder):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_code_runs(page, tmp_path):
-    run_ranks(1, run_page, page, tmp_path, timeout=120)
+    # The stand-ins for these two libraries' kernels are for the CPU.
+    backend = "gloo" if page.stem in ("megatron", "transformer-engine") else "simccl"
+    run_ranks(1, run_page, page, tmp_path, backend=backend, timeout=120)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,8 @@ from support.ranks import run_ranks
 from support.versions import is_before
 
 LIBRARIES = ["ao.AdamW8bit", "bnb.AdamW8bit"]
-SHARDED = [(layout, files) for layout in ("fsdp1", "fsdp2") for files in ("full", "sharded")]
+FILES = ["full", "sharded"]
+SHARDED = [(layout, files) for layout in ("fsdp1", "fsdp2") for files in FILES]
 LAYOUTS = [*SHARDED, ("fsdp1-flat", "full"), ("fsdp1-flat", "sharded"), ("ddp", "full")]
 DPO_UNDER_FSDP2 = pytest.mark.skipif(
     is_before("trl", "1"), reason="trl 0.24 shards the reference model with FSDP1 alone"
@@ -29,20 +30,31 @@ def check_each(jobs, folder, is_old=False):
 
 
 def resume(jobs, folder, **options):
-    # The frameworks want a GPU for each rank, and NCCL.
-    where = {"world_size": 1, "backend": "nccl"} if jobs[0].device == "cuda" else {"world_size": 2}
-    run_ranks(function=check_each, jobs=jobs, folder=folder, **where, **options)
+    # The frameworks want a GPU for each rank.
+    world_size = min(torch.cuda.device_count(), 2) if jobs[0].device == "cuda" else 2
+    run_ranks(world_size, check_each, jobs, folder, **options)
 
 
 @pytest.mark.parametrize(("layout", "files"), LAYOUTS)
 @pytest.mark.parametrize("framework", DRIVERS)
-def test_an_exact_resume(framework, layout, files, device, tmp_path):
-    if (device, layout) == ("cuda", "ddp"):
+def test_an_exact_resume(framework, layout, files, gpu, tmp_path):
+    if (gpu, layout) == ("cuda", "ddp") and torch.cuda.device_count() == 1:
         pytest.skip("one rank is no DDP")
     names = ["torch.AdamW", *LIBRARIES]
     if layout == "fsdp1-flat" and framework == "Trainer":
         names.remove("ao.AdamW8bit")  # its flat parameters do not divide into blocks
-    resume([Job(framework, layout, files, name, device=device) for name in names], tmp_path)
+    resume([Job(framework, layout, files, name, device=gpu) for name in names], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("framework", "layout", "files"),
+    [
+        *((framework, "ddp", "full") for framework in DRIVERS),
+        *((name, "fsdp2", files) for name in ("Lightning", "Fabric") for files in FILES),
+    ],
+)
+def test_what_the_frameworks_allow_on_the_cpu(framework, layout, files, tmp_path):
+    resume([Job(framework, layout, files, name, device="cpu") for name in LIBRARIES], tmp_path)
 
 
 @pytest.mark.parametrize(("layout", "files"), SHARDED)

@@ -10,7 +10,7 @@ from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS
 from support.ranks import run_ranks
 from support.resume import check_each, check_resume
 from support.routes import ROUTES
-from support.training import Run, Setup
+from support.training import Run, Setup, skip_if_it_needs_a_gpu
 
 GENERIC = ["dcp", "dcp-flatten", "dcp-offload", "full", "full-flatten", "broadcast"]
 FSDP1 = ["fsdp1-sharded", "fsdp1-full", "fsdp1-rank0", "per-rank"]
@@ -20,7 +20,8 @@ LAYOUTS = {
     "fsdp1": (2, [*GENERIC, *FSDP1]),
     "fsdp1-flat": (2, [*GENERIC, *FSDP1]),
     "fsdp1-mesh": (3, ["dcp", "dcp-async", "fsdp1-sharded"]),
-    "fsdp1-offload": (2, ["dcp"]),
+    "fsdp1-offload": (2, ["dcp", "full", "fsdp1-sharded", "fsdp1-rank0"]),
+    "fsdp1-flat-offload": (2, ["dcp", "full", "fsdp1-sharded", "fsdp1-rank0"]),
     "fsdp1-hsdp": (4, ["dcp", "fsdp1-full"]),
     "fsdp2": (2, [*GENERIC, "broadcast-flatten", "dcp-async", "stateful", "per-rank"]),
     "fsdp2-offload": (2, ["dcp", "full"]),
@@ -29,10 +30,9 @@ LAYOUTS = {
 }
 
 
-def needs_nccl(layout, route, device):
-    """Gathering a CUDA DTensor does, which means one rank where there is one GPU."""
-    is_gathered = layout.startswith("fsdp2") and route.startswith(("full", "broadcast"))
-    return device == "cuda" and is_gathered
+def needs_nccl(layout, route):
+    """Gathering a CUDA DTensor does."""
+    return layout.startswith("fsdp2") and route.startswith(("full", "broadcast"))
 
 
 def check_routes(setups, routes, folder):
@@ -52,13 +52,16 @@ def test_every_optimizer_sharded(layout, device, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_route(layout, device, tmp_path):
-    setups, (world_size, routes) = [Setup(n, layout, device=device) for n in KINDS], LAYOUTS[layout]
-    gathered = [route for route in routes if needs_nccl(layout, route, device)]
-    others = [route for route in routes if route not in gathered]
-    run_ranks(world_size, check_routes, setups, others, tmp_path, timeout=240)
-    if gathered and world_size == 2:  # the others would need NCCL on four GPUs
-        run_ranks(1, check_routes, setups, gathered, tmp_path, backend="nccl", timeout=240)
+def test_every_route(layout, rank_device, tmp_path):
+    skip_if_it_needs_a_gpu(layout, rank_device)
+    setups = [Setup(name, layout, device=rank_device) for name in KINDS]
+    world_size, routes = LAYOUTS[layout]
+    if rank_device == "cuda" and torch.cuda.device_count() < world_size:  # ranks share over gloo
+        gathered = [route for route in routes if needs_nccl(layout, route)]
+        routes = [route for route in routes if route not in gathered]
+        if gathered and world_size == 2:  # the others need four ranks
+            run_ranks(1, check_routes, setups, gathered, tmp_path, timeout=240)
+    run_ranks(world_size, check_routes, setups, routes, tmp_path, timeout=240)
 
 
 @pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "stateful", "full", "full-flatten"])

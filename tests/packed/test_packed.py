@@ -35,7 +35,7 @@ from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, ORDINARY
 from support.ranks import run_ranks
 from support.resume import check_each
 from support.routes import ROUTES
-from support.training import LAYOUTS, Run, Setup, mesh_1d, mesh_2d
+from support.training import LAYOUTS, Run, Setup, mesh_1d, mesh_2d, skip_if_it_needs_a_gpu
 
 
 def data_bytes(folder):
@@ -58,7 +58,8 @@ def test_every_optimizer(layout, device, tmp_path):
 
 @pytest.mark.parametrize("route", ["packed", "packed-async"])
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "single"])
-def test_every_layout(layout, route, device, tmp_path):
+def test_every_layout(layout, route, rank_device, tmp_path):
+    skip_if_it_needs_a_gpu(layout, device := rank_device)
     world_size = 4 if layout.endswith(("hsdp", "tp")) else 3 if route == "packed" else 2
     setups = [Setup(name, layout, device=device) for name in KINDS[:3]]
     setups.append(Setup("bnb.AdEMAMix8bit", layout, torch.bfloat16, device))

@@ -28,7 +28,6 @@ import fsdp_lowbit_state
 from fsdp_lowbit_state import make_fsdp_checkpointable, tools
 from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
-from support.cpu_fsdp import allow_fsdp_on_the_cpu
 from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
 from support.training import VOCABULARY, Block, Model, local_weights
 from support.versions import is_before
@@ -49,7 +48,7 @@ class Job:
     optimizer: str
     options: tuple[str, ...] = ()
     ours: bool = True
-    device: str = "cpu"
+    device: str = "sim"  # on the CPU, the frameworks refuse FSDP or silently run DDP instead
 
 
 @dataclass
@@ -61,9 +60,7 @@ class Result:
 
 def train(job, folder, *, save=False, resume=False, watch=False):
     """Train to the end. ``save`` writes a checkpoint at the stop, and ``resume`` starts from it."""
-    if job.device == "cpu":
-        allow_fsdp_on_the_cpu()
-    os.environ.update(LOCAL_RANK="0" if job.device == "cuda" else str(dist.get_rank()))
+    assert hasattr(torch, job.device), 'pass the job to run_ranks, or else backend="simccl"'
     os.environ.update(MASTER_ADDR="127.0.0.1", ACCELERATE_USE_FSDP="false")
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -323,8 +320,7 @@ def _strategy(job, ours, stock):
             **_packed(job),
             **(options if stock is fabric_strategies else {}),
         )
-    # Lightning refuses the CPU for exactly its own class.
-    kind = ours.LowBitFSDPStrategy if job.ours else type("Stock", (stock.FSDPStrategy,), {})
+    kind = ours.LowBitFSDPStrategy if job.ours else stock.FSDPStrategy
     precision = MixedPrecision(torch.bfloat16, torch.float32) if "bf16" in job.options else None
     return kind(
         auto_wrap_policy={Block},
@@ -347,7 +343,8 @@ def _model_for(job):
 
 
 def _placement(job):
-    devices = {"accelerator": job.device, "devices": dist.get_world_size()}
+    accelerator = "cpu" if job.device == "cpu" else "gpu"
+    devices = {"accelerator": accelerator, "devices": dist.get_world_size()}
     return devices | {"precision": "bf16-true" if "bf16" in job.options else "32-true"}
 
 

@@ -10,8 +10,12 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from support import sim_gpu
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -40,8 +44,16 @@ class RankDied(Exception):
     pass
 
 
-def run_ranks(world_size, function, *args, backend="gloo", timeout=30, **kwargs):
-    """Return what ``function`` returned on each rank. Fail as soon as any rank fails."""
+def run_ranks(world_size, function, *args, backend=None, timeout=30, **kwargs):
+    """Return what ``function`` returned on each rank. Fail as soon as any rank fails.
+
+    Args:
+        backend: By default, the backend of the device that the arguments name, directly or as the
+            ``device`` of a setup or job. With ``"simccl"``, each rank has a simulated GPU.
+    """
+    backend = backend or _backend_for(tree_leaves((args, kwargs)), world_size)
+    if sim_gpu.BACKEND in backend:
+        require_sim_gpu()
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = [], []
         for rank in range(world_size):
@@ -58,6 +70,23 @@ def run_ranks(world_size, function, *args, backend="gloo", timeout=30, **kwargs)
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def _backend_for(arguments, world_size):
+    named = [getattr(argument, "device", argument) for argument in arguments]
+    devices = {name for name in named if isinstance(name, str)}
+    if sim_gpu.DEVICE in devices:
+        return sim_gpu.BACKEND
+    # Over gloo, ranks can share a GPU.
+    return "nccl" if "cuda" in devices and torch.cuda.device_count() >= world_size else "gloo"
+
+
+def require_sim_gpu():
+    """Build the simulated GPU. Without a compiler, skip the test, or in CI fail it."""
+    try:
+        sim_gpu.build.library()
+    except sim_gpu.build.NoCompiler as error:
+        (pytest.fail if os.environ.get("REQUIRE_SIM_GPU") else pytest.skip)(str(error))
 
 
 def _collect(pipes, timeout):
@@ -83,22 +112,29 @@ def _collect(pipes, timeout):
     return [results[pipe][0] for pipe in pipes]
 
 
+def _readable(tensor):
+    """The process that runs the test has no simulated GPU."""
+    return tensor.cpu() if tensor.device.type == sim_gpu.DEVICE else tensor
+
+
 def _main(sender, group, function, args, kwargs):
     backend, store, rank, world_size, timeout = group
     gc.freeze()  # or each collection would walk through, and so copy, all that the server imported
     warnings.simplefilter("ignore", FutureWarning)  # FSDP1 and its API are deprecated
     torch.compiler.set_stance("force_eager")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    if torch.cuda.is_available():
-        torch.cuda.set_device(0)  # over gloo, ranks can share one GPU
     answer = io.BytesIO()
     try:
+        if sim_gpu.BACKEND in backend:
+            sim_gpu.install()
+        if torch.accelerator.is_available():
+            torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
         dist.init_process_group(
             backend, store, datetime.timedelta(seconds=timeout), world_size, rank
         )
         result = function(*args, **kwargs)
         dist.barrier()
-        torch.save((None, result), answer)
+        torch.save((None, tree_map_only(torch.Tensor, _readable, result)), answer)
     except BaseException:  # DCP's CheckpointException and pytest's failures are no Exceptions
         torch.save((traceback.format_exc(), None), answer)
     sender.send_bytes(answer.getvalue())

@@ -33,6 +33,14 @@ def check_resume(setup, route, folder, *, at=3, compiled=False):
     assert allocation(resumed.optimizer) == allocated
     resumed.train(STEPS - at)
     assert torch.equal(resumed.weights(), expected), "the resume is not exact"
+    if setup.device != "cpu":
+        assert_other_gpus_are_untouched()
+
+
+def assert_other_gpus_are_untouched():
+    """Any allocation there would cost another rank the memory of a CUDA context."""
+    others = {*range(torch.accelerator.device_count())} - {torch.accelerator.current_device_index()}
+    assert not any(map(torch.accelerator.max_memory_allocated, others)), "it used another GPU"
 
 
 @functools.cache

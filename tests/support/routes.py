@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdp_lowbit_state
+from support.training import current_device
 
 
 def _rank():
@@ -30,6 +31,12 @@ def _rank():
 def _barrier():
     if dist.is_initialized():
         dist.barrier()
+
+
+def _read_full(run, folder):
+    """What rank 0 saved from its GPU goes to this rank's own."""
+    places = {f"{run.setup.device}:0": str(current_device(run.setup.device))}
+    return torch.load(folder / "full.pt", places, weights_only=True)
 
 
 def _set(run, state, options=None):
@@ -100,7 +107,7 @@ class Full:
         _barrier()
 
     def load(self, run, folder):
-        state = torch.load(folder / "full.pt", weights_only=True)
+        state = _read_full(run, folder)
         if not self.broadcast:
             return _set(run, state, self._options())
         # Apart: torch cannot broadcast tied weights to flat parameters, whatever the optimizer.
@@ -155,7 +162,7 @@ class Fsdp1:
     def load(self, run, folder):
         with self.settings(run):
             if self.full:
-                state = torch.load(folder / "full.pt", weights_only=True)
+                state = _read_full(run, folder)
             else:
                 state = self._get(run)
                 dcp.load(state, checkpoint_id=folder)

@@ -1,7 +1,9 @@
 """A small and untidy model, the ways to shard it, and a run that trains it."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -59,17 +61,13 @@ class Model(nn.Module):
 
 def _fsdp1(model, device, **options):
     policy = ModuleWrapPolicy([Block])
-    device_id = torch.device("cpu") if device == "cpu" else torch.cuda.current_device()
-    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device_id, **options)
+    return FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=current_device(device), **options
+    )
 
 
-def _fsdp1_offload(model, device):
-    # Without a GPU, offloaded original parameters train wrongly, with no checkpoint involved.
-    if device == "cpu":  # FSDP1 always pins offloaded parameters, and waits for a stream
-        torch.cpu.Stream.synchronize = lambda stream: None
-        torch.Tensor.pin_memory = lambda tensor, device=None: tensor
-    offload = CPUOffload(offload_params=True)
-    return _fsdp1(model.cpu(), device, use_orig_params=device != "cpu", cpu_offload=offload)
+def _fsdp1_offload(model, device, **options):
+    return _fsdp1(model.cpu(), device, cpu_offload=CPUOffload(offload_params=True), **options)
 
 
 def _fsdp2(model, mesh, **options):
@@ -84,6 +82,11 @@ def _fsdp2_tp(model, device):
         model.even, mesh["inner"], {"up": ColwiseParallel(), "down": RowwiseParallel()}
     )
     return _fsdp2(model, mesh["outer"])
+
+
+def current_device(device):
+    index = None if device == "cpu" else torch.accelerator.current_device_index()
+    return torch.device(device, index)
 
 
 def mesh_1d(device):
@@ -104,7 +107,8 @@ LAYOUTS = {
     "fsdp1-mesh": lambda model, device: _fsdp1(
         model, device, use_orig_params=True, device_mesh=mesh_1d(device)
     ),
-    "fsdp1-offload": _fsdp1_offload,
+    "fsdp1-offload": partial(_fsdp1_offload, use_orig_params=True),
+    "fsdp1-flat-offload": partial(_fsdp1_offload, use_orig_params=False),
     "fsdp1-hsdp": lambda model, device: _fsdp1(
         model,
         device,
@@ -119,6 +123,11 @@ LAYOUTS = {
     "fsdp2-hsdp": lambda model, device: _fsdp2(model, mesh_2d(device)),
     "fsdp2-tp": _fsdp2_tp,
 }
+
+
+def skip_if_it_needs_a_gpu(layout, device):
+    if device == "cpu" and layout.startswith("fsdp1") and layout.endswith("offload"):
+        pytest.skip("FSDP1 pins the parameters that it offloads, which takes a GPU")
 
 
 @dataclass(frozen=True)
