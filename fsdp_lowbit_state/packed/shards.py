@@ -107,6 +107,19 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor if is_opaque else tensor.detach().as_subclass(Tensor)
 
 
+def _point_at_local_shard(handle: Any) -> None:
+    """Leave an FSDP1 unit with one copy of its weights, as it has after a backward pass.
+
+    Otherwise a load would fill one copy, and training would go on from the other.
+    """
+    flat = handle.flat_param
+    # A forward pass alone can leave gathered weights, which the next pass would use.
+    is_gathered = handle.uses_sharded_strategy and not handle.needs_unshard()
+    # CPU offload makes `_local_shard` a pinned copy, and `Module.to` replaces only the parameter.
+    if is_gathered or flat.data_ptr() != flat._local_shard.data_ptr():
+        handle.reshard(is_gathered)
+
+
 def of_flat_parameter(
     handle: Any, unit_names: list[str], ranks: Ranks
 ) -> Iterator[tuple[Tensor, Shard]]:
@@ -115,9 +128,7 @@ def of_flat_parameter(
         raise CheckpointError("FSDP1 with tensor parallelism is not supported. Use FSDP2 for that.")
     if handle.uses_sharded_strategy:
         holders = ranks.of(dist.get_process_group_ranks(handle.process_group))
-        if not handle.needs_unshard():
-            # After a forward pass alone, the next would use gathered weights that a load outdates.
-            handle.reshard(True)
+    _point_at_local_shard(handle)
     piece, size = holders.index(ranks.own[0]), flat._local_shard.numel()
 
     starts = itertools.accumulate(flat._numels_with_padding, initial=0)
