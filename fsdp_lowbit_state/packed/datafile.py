@@ -20,6 +20,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import reading
+from fsdp_lowbit_state.packed import devices
 
 CHUNK_BYTES = 1 << 18
 SLICE_BYTES = 16 * CHUNK_BYTES  # what is moved at once: small enough to hash while in the cache
@@ -218,7 +219,7 @@ def _checksums(data: memoryview) -> list[int]:
 
 def _is_direct(tensor: Tensor) -> bool:
     """Whether a file can use the tensor's memory. A paged buffer only looks like the host's."""
-    return tensor.is_cpu and (not torch.cuda.is_initialized() or tensor.is_pinned())
+    return tensor.is_cpu and (not devices.is_in_use() or tensor.is_pinned())
 
 
 def memory(data: Tensor) -> memoryview:

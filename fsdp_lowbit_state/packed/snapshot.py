@@ -1,16 +1,20 @@
 """The host memory into which `async_save` copies the state. It is kept for the next save."""
 
+import contextlib
 import itertools
-import weakref
+import mmap
+import sys
 from collections.abc import Sequence
 
 import numpy
 import torch
 from torch import Tensor
 
+from fsdp_lowbit_state.packed import devices
 from fsdp_lowbit_state.packed.records import Record
 
 _ALIGNMENT = 64
+_MADV_WIPEONFORK = 18  # Python's mmap module has no name for it
 _buffer: Tensor | None = None
 
 
@@ -19,24 +23,35 @@ def take(records: Sequence[Record]) -> None:
     arrays = [(record.arrays, key, x) for record in records for key, x in record.arrays.items()]
     sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for _, _, x in arrays)
     starts = list(itertools.accumulate(sizes, initial=0))
-    is_on_gpu = any(x.is_cuda for _, _, x in arrays)
-    buffer = _reserve(starts[-1], pinned=is_on_gpu)
+    accelerators = {x.device for _, _, x in arrays if not x.is_cpu}
+    is_pinned = any(map(devices.can_pin_in_place, accelerators))
+    buffer = _reserve(starts[-1], pinned=is_pinned)
     for (holder, key, live), start in zip(arrays, starts, strict=False):
         copy = buffer[start : start + live.nbytes].view(live.dtype).view(live.shape)
-        holder[key] = copy.copy_(live, non_blocking=live.is_cuda)
-    for device in {x.device for _, _, x in arrays if x.is_cuda}:
-        torch.cuda.synchronize(device)
+        holder[key] = copy.copy_(live, non_blocking=is_pinned)
+    for device in accelerators:
+        torch.accelerator.synchronize(device)
 
 
 def _reserve(size: int, *, pinned: bool) -> Tensor:
     global _buffer
     if _buffer is None or len(_buffer) < size or (pinned and not _buffer.is_pinned()):
         _buffer = None  # before the new one is made
-        memory = numpy.empty(max(size, _ALIGNMENT), numpy.uint8)
+        memory = _allocate(max(size, _ALIGNMENT))
         if pinned:
-            # torch's pinned allocator would round the size up to a power of two.
-            runtime, address = torch.cuda.cudart(), memory.ctypes.data
-            torch.cuda.check_error(runtime.cudaHostRegister(address, memory.nbytes, 0))
-            weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+            devices.pin_in_place(memory)
         _buffer = torch.from_numpy(memory)
     return _buffer
+
+
+def _allocate(size: int) -> numpy.ndarray:
+    """Return memory whose contents a forked process, such as a DataLoader's worker, does not get.
+
+    Linux would copy every pinned page at each fork, and the other pages at the next snapshot.
+    """
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):  # huge pages fill much faster
+            with contextlib.suppress(OSError):  # not every kernel has both
+                mapping.madvise(advice)
+    return numpy.frombuffer(mapping, numpy.uint8)

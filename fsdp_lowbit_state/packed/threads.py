@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.futures import Future
 
+from fsdp_lowbit_state.packed import devices
+
 T = TypeVar("T")
 
 MAX_THREADS = 8
@@ -19,11 +21,11 @@ _MIN_FILE_BYTES = 1 << 26
 
 def start(work: Callable[[], None]) -> threading.Thread:
     """Start a thread that the interpreter waits for, and that has this one's GPU."""
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    device = torch.accelerator.current_device_index() if devices.is_in_use() else None
 
     def run() -> None:
-        if device >= 0:
-            torch.cuda.set_device(device)
+        if device is not None:
+            torch.accelerator.set_device_index(device)
         work()
 
     thread = threading.Thread(target=run, daemon=False)

@@ -2,6 +2,14 @@
 
 import functools
 import itertools
+import os
+import re
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +18,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from fsdp_lowbit_state import load, save
+from fsdp_lowbit_state.packed import datafile, snapshot, threads
 from support.ranks import run_ranks
 from support.training import current_device, mesh_1d
 
@@ -89,3 +98,78 @@ def load_into_fsdp2(device, folder):
 
 def test_fsdp2_trains_on_from_the_loaded_weights(gpu, tmp_path):
     run_ranks(2, load_into_fsdp2, gpu, tmp_path)
+
+
+def devices_of_threads(device):
+    barrier = threading.Barrier(3)  # so that each task has a thread of its own
+
+    def task():
+        barrier.wait()
+        return torch.empty(1, device=device).device
+
+    assert threads.run_all([task] * 3) == [current_device(device)] * 3
+
+
+def test_threads_work_on_their_rank_s_gpu(gpu):
+    run_ranks(2, devices_of_threads, gpu)
+
+
+def save_and_load_through_pinned_memory(device, folder):
+    """To torch, a paged buffer is an unpinned CPU tensor. System calls can fail on one."""
+    model, memory = (
+        nn.ModuleList([nn.Linear(4, 4, device=device), nn.Linear(4, 4)]),
+        datafile.memory,
+    )
+
+    def pinned_memory(data):
+        assert data.is_pinned()
+        return memory(data)
+
+    with mock.patch.object(datafile, "memory", side_effect=pinned_memory) as used:
+        save(folder, model)
+        load(folder, model)
+    assert used.call_count >= 8
+
+
+def test_beside_a_gpu_files_touch_only_pinned_memory(gpu, tmp_path):
+    run_ranks(1, save_and_load_through_pinned_memory, gpu, tmp_path)
+
+
+def take_snapshots(can_pin, device):
+    if not can_pin:
+        del torch.get_device_module(device).cudart
+    for size in (100, 100_000):  # the second needs new memory
+        live = torch.arange(size, device=device)
+        snapshot.take([record := SimpleNamespace(arrays={"values": live})])
+        assert record.arrays["values"].equal(torch.arange(size))
+        assert record.arrays["values"].is_pinned() == can_pin
+
+
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_a_snapshot_is_complete_when_it_returns(can_pin, gpu):
+    run_ranks(1, take_snapshots, can_pin, gpu)
+
+
+def fork_beside_a_snapshot(device):
+    """Linux copies pinned pages at the fork, and the others when the next save overwrites them."""
+
+    def memory_of_a_child():
+        if not (child := os.fork()):
+            signal.pause()
+        try:
+            status = Path(f"/proc/{child}/status").read_text()
+            return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1]) << 10
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+
+    live = torch.ones(128 << 20, dtype=torch.uint8, device=device)
+    before = memory_of_a_child()
+    snapshot.take([record := SimpleNamespace(arrays={"values": live})])
+    assert memory_of_a_child() - before < live.nbytes / 4
+    assert record.arrays["values"].all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, DataLoader does not fork")
+def test_forked_workers_do_not_inherit_the_snapshot(rank_device):
+    run_ranks(1, fork_beside_a_snapshot, rank_device)

@@ -10,6 +10,7 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 PYBIND11_MODULE(sim_gpu_extension, module) {
   c10::SetAllocator(kType, &immortal<DeviceMemory>());
   at::RegisterPrivateUse1HooksInterface(&immortal<Hooks>());
+  at::globalContext().lazyInitDevice(kType);  // until then, no memory counts as pinned
 
   module.attr("DEVICES") = static_cast<int>(kDevices);
   module.def("host_view", host_view);
