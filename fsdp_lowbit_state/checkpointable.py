@@ -19,6 +19,7 @@ OptimizerT = TypeVar("OptimizerT")
 _AMENDMENTS = {
     "torch": "torch_patches",
     "accelerate": "integrations.accelerate",
+    "bitsandbytes": "integrations.lightning_paging",
     "transformers.trainer": "integrations.transformers",
 }
 
