@@ -7,7 +7,7 @@ Every function raises ``ValueError`` on what it does not recognise, and callers 
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,29 @@ _BNB_BLOCK_SIZES = (256, 2048)  # since 0.44, and before
 _BNB_KEYS = {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "max1", "max2"}
 # Each step writes these before it reads them, or they belong to features that have been removed.
 _BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2", "gnorm_vec"}
+
+
+class BnbLayout(NamedTuple):
+    """What differs between the state that bitsandbytes' kernels leave on one device and another.
+
+    Attributes:
+        ignores_strides: GPU kernels use a buffer in memory order, even if it has inherited the
+            strides of a channels-last parameter.
+        shifts_scales: The CUDA kernel looks for the scales of AdEMAMix's slow moment at
+            ``numel // 256``. If the last block is short, that is one place earlier than on the
+            CPU, and the very last scale stays zero.
+    """
+
+    ignores_strides: bool = True
+    shifts_scales: bool = False
+
+
+_BNB_LAYOUTS = {
+    "cpu": BnbLayout(ignores_strides=False),
+    "meta": BnbLayout(ignores_strides=False),
+    "cuda": BnbLayout(shifts_scales=True),
+}
+_OTHER_GPUS = BnbLayout()
 
 _codec = functools.lru_cache(maxsize=32)(Codec)  # thousands of moments share two or three
 
@@ -102,17 +125,55 @@ def guess_bnb_algorithm(
     return algorithms.LION if betas[-1] and not is_doubtful else algorithms.SGD
 
 
+def bnb_layout(device: torch.device) -> BnbLayout:
+    """The layout that a step on ``device`` expects, and leaves."""
+    return _BNB_LAYOUTS.get(device.type, _OTHER_GPUS)
+
+
+def guess_bnb_layout(state: Mapping[str, Any], device: torch.device) -> BnbLayout:
+    """For state whose last step nobody saw. AdEMAMix's scales tell more than ``device`` does."""
+    layout, codes, scales = bnb_layout(device), state.get("state1"), state.get("absmax1")
+    if not (
+        isinstance(codes, Tensor) and isinstance(scales, Tensor) and _is_stacked(codes, scales)
+    ):
+        return layout
+    if not (tail := codes[0].numel() % _BNB_BLOCK_SIZES[0]) or not scales.any():
+        return layout
+    # Unless they are shifted, a block that has had a gradient has a scale in the second row.
+    lacks_a_scale = ((scales[0] != 0) & (scales[1] == 0)).any()
+    tail_is_used = len(codes[1].reshape(-1)[-tail:].unique()) > 1
+    is_shifted = scales[1, -1] == 0 and (lacks_a_scale or tail_is_used)
+    return layout._replace(shifts_scales=bool(is_shifted))
+
+
+def change_bnb_layout(state: dict[str, Any], old: BnbLayout, new: BnbLayout) -> None:
+    """Rearrange live state in place, so that another device's kernel finds the same moments."""
+    for key in state.keys() & {"state1", "state2"}:
+        state[key] = (
+            _in_memory_order(state[key]) if old.ignores_strides else state[key]
+        ).contiguous()
+    codes, scales = state["state1"], state.get("absmax1")
+    if scales is not None and _is_stacked(codes, scales):
+        slow = _slow_scales(codes, scales, old).clone()
+        scales[1, -1] = 0
+        _slow_scales(codes, scales, new).copy_(slow)
+
+
 def bnb_moments(
-    state: Mapping[str, Any], algorithm: Algorithm, device: torch.device, *, is_live: bool = False
+    state: Mapping[str, Any],
+    algorithm: Algorithm,
+    device: torch.device,
+    layout: BnbLayout | None = None,
 ) -> dict[str, Moment]:
     """View the moments in the flat ``state`` of a parameter on ``device``."""
     if unknown := sorted(state.keys() - _BNB_KEYS - _BNB_SCRATCH_KEYS):
         raise ValueError(f"it has state that no adapter can read: {unknown}")
-    if device.type not in ("cpu", "meta"):
+    layout = layout or guess_bnb_layout(state, device)
+    if layout.ignores_strides:
         state = {key: _in_memory_order(value) for key, value in state.items()}
     buffers = [_bnb_buffer(state, n) for n in "12" if f"state{n}" in state]
     if algorithm == algorithms.ADEMAMIX:
-        buffers[:1] = _split_ademamix(*buffers[0], device.type == "cuda" if is_live else None)
+        buffers[:1] = _split_ademamix(*buffers[0], layout)
     return {
         name: _bnb_moment(*buffer)
         for name, buffer in zip(algorithm.moment_names({}), buffers, strict=False)
@@ -120,7 +181,6 @@ def bnb_moments(
 
 
 def _in_memory_order(value: Any) -> Any:
-    """GPU kernels ignore the strides that a buffer inherits from a channels-last parameter."""
     if not isinstance(value, Tensor) or value.is_contiguous():
         return value
     return torch.as_strided(value, (value.numel(),), (1,)).view(value.shape)
@@ -145,24 +205,25 @@ def _bnb_buffer(state: Mapping[str, Any], n: str) -> _Buffer:
     return data, scales, state[f"qmap{n}"]
 
 
+def _is_stacked(data: Tensor, scales: Tensor | None) -> bool:
+    """AdEMAMix stacks its two first moments in one buffer, and their scales in another."""
+    return data.shape[:1] == (2,) and (scales is None or scales.shape[:-1] == (2,))
+
+
+def _slow_scales(codes: Tensor, scales: Tensor, layout: BnbLayout) -> Tensor:
+    blocks, has_short_block = scales.shape[1], codes[0].numel() % _BNB_BLOCK_SIZES[0]
+    start = blocks - 1 if has_short_block and layout.shifts_scales else blocks
+    return scales.view(-1)[start : start + blocks]
+
+
 def _split_ademamix(
-    data: Tensor, scales: Tensor | None, codebook: Tensor | None, is_cuda: bool | None
+    data: Tensor, scales: Tensor | None, codebook: Tensor | None, layout: BnbLayout
 ) -> list[_Buffer]:
-    """AdEMAMix stacks its two first moments in one buffer. A file does not say ``is_cuda``."""
-    if data.shape[:1] != (2,) or (scales is not None and scales.shape[:-1] != (2,)):
+    if not _is_stacked(data, scales):
         raise ValueError("state1 does not hold AdEMAMix's two first moments")
     if scales is None:
         return [(data[0], None, None), (data[1], None, None)]
-    numel, blocks = data[0].numel(), scales.shape[1]
-    # The CUDA kernel looks for the second moment's scales at `numel // 256`. If the last block
-    # is short, that is one place earlier than on the CPU, and the very last scale stays zero.
-    tail = numel % _BNB_BLOCK_SIZES[0]
-    if tail and is_cuda is None:
-        tail_is_used = scales[0, -1] != 0 or len(data[1].reshape(-1)[-tail:].unique()) > 1
-        is_cuda = bool(scales[1, -1] == 0 and tail_is_used)
-    start = blocks - 1 if tail and is_cuda else blocks
-    slow_scales = scales.view(-1)[start : start + blocks]
-    return [(data[0], scales[0], codebook), (data[1], slow_scales, codebook)]
+    return [(data[0], scales[0], codebook), (data[1], _slow_scales(data, scales, layout), codebook)]
 
 
 def _bnb_moment(data: Tensor, scales: Tensor | None, codebook: Tensor | None) -> Moment:

@@ -8,7 +8,15 @@ import torch
 import torch.distributed as dist
 
 from fsdp_lowbit_state import tools
-from support.frameworks import DRIVERS, Job, check_resume, needs_use_dcp, train, without_us
+from support.frameworks import (
+    DRIVERS,
+    Job,
+    check_resume,
+    needs_use_dcp,
+    train,
+    without_us,
+    world_size_for,
+)
 from support.ranks import run_ranks
 from support.versions import is_before
 
@@ -30,9 +38,7 @@ def check_each(jobs, folder, is_old=False):
 
 
 def resume(jobs, folder, **options):
-    # The frameworks want a GPU for each rank.
-    world_size = min(torch.cuda.device_count(), 2) if jobs[0].device == "cuda" else 2
-    run_ranks(world_size, check_each, jobs, folder, **options)
+    run_ranks(world_size_for(jobs[0]), check_each, jobs, folder, **options)
 
 
 @pytest.mark.parametrize(("layout", "files"), LAYOUTS)

@@ -31,22 +31,38 @@ _WITHOUT_CLIPPING = {"lamb": "adam", "lars": "momentum"}
 _REMOVED_OPTIONS = {"gnorm_vec": "percentile_clipping", "max1": "block_wise=False"}
 
 
+def _layouts(optimizer: Any) -> dict[tuple[int, ...], native.BnbLayout]:
+    """The layout of each parameter's state, by group and index. Moving the state keeps it."""
+    return vars(optimizer).setdefault("_layouts_by_index", {})
+
+
+def _layout_of(optimizer: Any, param: Tensor, *indices: int) -> native.BnbLayout:
+    if indices not in (layouts := _layouts(optimizer)):  # the state is older than our mixin
+        layouts[indices] = native.guess_bnb_layout(optimizer.state[param], param.device)
+    return layouts[indices]
+
+
 class _StepOnShards:
     """Lets DTensor parameters train, by showing the kernels each shard as a plain tensor.
 
     The state stays under the DTensor's key, and holds plain tensors in the shape of the shard.
+    State that has been moved to another type of device is first given that device's layout.
     """
 
     state: dict[Tensor, dict[str, Any]]
 
     def init_state(self, group: dict[str, Any], p: Tensor, gindex: int, pindex: int) -> None:
         init_state = super().init_state  # type: ignore[misc]
+        _layouts(self)[gindex, pindex] = native.bnb_layout(p.device)
         if not isinstance(p, DTensor):
             return init_state(group, p, gindex, pindex)
         self._on_shard(init_state, p, p.to_local().detach(), group, gindex, pindex)
 
     def update_step(self, group: dict[str, Any], p: Tensor, gindex: int, pindex: int) -> None:
         update_step = super().update_step  # type: ignore[misc]
+        if (old := _layout_of(self, p, gindex, pindex)) != (new := native.bnb_layout(p.device)):
+            native.change_bnb_layout(self.state[p], old, new)
+            _layouts(self)[gindex, pindex] = new
         if not isinstance(p, DTensor):
             return update_step(group, p, gindex, pindex)
         grad: Any = p.grad
@@ -134,7 +150,8 @@ class BitsAndBytesAdapter(Adapter):
         state = self.state(slot)
         if removed := [option for key, option in _REMOVED_OPTIONS.items() if key in state]:
             raise ValueError(f"an override sets {removed[0]}, whose state no checkpoint holds")
-        return native.bnb_moments(state, self.algorithm, slot.param.device, is_live=True)
+        layout = _layout_of(self.optimizer, slot.param, slot.group_index, slot.index_in_group)
+        return native.bnb_moments(state, self.algorithm, slot.param.device, layout)
 
     def can_free(self, slot: Slot) -> bool:
         # `is_paged` is no evidence: it survives `torch.save` on what is then an ordinary tensor.

@@ -107,6 +107,11 @@ def check_resume(job, folder, saved_by=None):
     assert torch.equal(local_weights(resumed.model), expected), "the resume is not exact"
 
 
+def world_size_for(job):
+    """Two, but the frameworks want a GPU for each rank."""
+    return min(torch.cuda.device_count(), 2) if job.device == "cuda" else 2
+
+
 def without_us(job):
     return replace(job, ours=False)
 

@@ -1,4 +1,4 @@
-"""A stand-in for bitsandbytes' unified memory, which needs a GPU."""
+"""A stand-in for bitsandbytes' managed memory, which needs a real GPU."""
 
 import bitsandbytes.functional as bnb_functional
 import torch
@@ -8,12 +8,13 @@ from bitsandbytes.optim import ademamix, optimizer
 def use_stand_in_allocator(setattr):
     """Page on any device, and return the list of the buffers that have been allocated.
 
-    Like the real ones, the buffers are never freed, and prefetching any other tensor fails.
+    Like the real ones, the buffers are CPU tensors to torch and are never freed, and prefetching
+    any other tensor fails. CUDA's kernels can reach them because they are pinned.
     """
     allocated = []
 
     def get_paged(*shape, dtype, device):
-        buffer = torch.full(shape, 77, dtype=dtype, device=device)
+        buffer = torch.full(shape, 77, dtype=dtype, pin_memory=device.type == "cuda")
         buffer.is_paged, buffer.page_deviceid = True, 0
         allocated.append(buffer)
         return buffer
@@ -27,5 +28,5 @@ def use_stand_in_allocator(setattr):
     setattr(bnb_functional, "prefetch_tensor", prefetch_tensor)
     for module in (optimizer, ademamix):
         if hasattr(module, "_PAGED_DEVICE_TYPES"):  # older releases page on any device
-            setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda"))
+            setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda", "sim"))
     return allocated

@@ -43,11 +43,11 @@ class Model(nn.Module):
     so that its flat parameter is padded, and then divides into blocks on two or three ranks.
     """
 
-    def __init__(self):
+    def __init__(self, hidden=384):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.odd = Block(hidden=95, gains=32)
-        self.even = Block(hidden=384, gains=256)
+        self.even = Block(hidden=hidden, gains=256)
         self.frozen = Block(hidden=8, gains=1).requires_grad_(False)
         self.unused = nn.Parameter(torch.randn(64, WIDTH))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)

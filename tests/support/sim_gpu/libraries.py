@@ -66,7 +66,10 @@ def _lightning(lightning):
 
 
 def _bitsandbytes(extension, bnb):
-    """Like the CUDA kernels, these also reach paged buffers, which torch takes for CPU tensors."""
+    """Like CUDA's, these kernels ignore strides, and reach the paged buffers in host memory."""
+
+    def in_memory_order(tensor):
+        return extension.host_view(tensor).as_strided((tensor.numel(),), (1,)).view(tensor.shape)
 
     def on_host(update):
         def kernel(name, grad, *args, **kwargs):
@@ -76,7 +79,7 @@ def _bitsandbytes(extension, bnb):
                 if devices != {grad.device}:
                     raise RuntimeError(f"Input tensors need to be on the same GPU: {devices}")
                 call = (grad, args, kwargs)
-                grad, args, kwargs = tree_map_only(torch.Tensor, extension.host_view, call)
+                grad, args, kwargs = tree_map_only(torch.Tensor, in_memory_order, call)
             update(name, grad, *args, **kwargs)
 
         return kernel
