@@ -4,7 +4,7 @@ DCP fills a template by key alone. Moments that mean different things therefore 
 names, so that one algorithm's checkpoint cannot pass for another's.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,9 +52,14 @@ LION = Algorithm("Lion", ("lion_exp_avg",))
 PYTORCH_LARS = Algorithm("PytorchLARS", ("momentum_buffer",), counts_steps=False)
 RMSPROP = Algorithm("RMSprop", (), ("square_avg",))
 SGD = Algorithm("SGD", ("momentum_buffer",))
+UNKNOWN = Algorithm("unknown")
 
 _KNOWN = (ADAM, ADAGRAD, ADEMAMIX, LAMB, LARS, LION, RMSPROP, SGD)
 MOMENTS = {MASTER}.union(*(known.first_moments + known.second_moments for known in _KNOWN))
+
+# Keys that a group gains while it trains, or that differ between releases of one optimizer.
+_INCIDENTAL = {"params", "param_names", "step", "capturable", "differentiable", "fused", "maximize"}
+_FROM_SCHEDULERS = {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
 def with_moments(names: Iterable[str]) -> Algorithm | None:
@@ -62,3 +67,22 @@ def with_moments(names: Iterable[str]) -> Algorithm | None:
     found = set(names) - {MASTER}
     fits = (known for known in _KNOWN if found <= {*known.first_moments, *known.second_moments})
     return next(fits, None) if found else None
+
+
+def of_state(fields: set[str], groups: Sequence[Mapping[str, Any]]) -> Algorithm | None:
+    """The algorithm that a state dict seems to be of. Many optimizers share names of moments."""
+    found, settings = with_moments(fields), {key for group in groups for key in group}
+    if found == ADAM:
+        is_radam = "foreach" in settings and "amsgrad" not in settings
+        is_lion = fields == {"exp_avg"} and "eps" not in settings
+        return None if is_radam or is_lion else ADAM
+    if found == SGD and "max_unorm" in settings:
+        return PYTORCH_LARS
+    # The rest are bitsandbytes', which gives betas to all. Muon and torch's SGD have none.
+    return found if "betas" in settings else None
+
+
+def signature(group: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names of a group's settings: all that a state dict says of its optimizer's class."""
+    keys = map(str, group.keys() - _INCIDENTAL - _FROM_SCHEDULERS)
+    return tuple(sorted(key for key in keys if not key.startswith("initial_")))

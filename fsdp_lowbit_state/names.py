@@ -1,6 +1,8 @@
 """What parameters are called, once the wrappers around a model are taken out of their names."""
 
+import itertools
 import re
+from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +21,42 @@ def without_inner_wrappers(name: str) -> str:
 def canonical(name: str) -> str:
     """A form in which names from differently wrapped models can be compared."""
     return _OUTER.sub("", without_inner_wrappers(name))
+
+
+def unwrappings(names: Collection[str]) -> Iterator[dict[str, str]]:
+    """Map one model's names to themselves, and then to their forms with fewer and fewer wrappers.
+
+    An outer prefix is taken out only if all the names have it, since a model may have a part called
+    "module". No two names are ever given the same form.
+    """
+    yield {name: name for name in names}
+    forms = {name: without_inner_wrappers(name) for name in names}
+    while len(set(forms.values())) == len(forms):
+        yield forms
+        prefixes = {"".join(form.partition(".")[:2]) for form in forms.values()}
+        if len(prefixes) != 1 or not _OUTER.fullmatch(prefix := prefixes.pop()):
+            return
+        forms = {name: form.removeprefix(prefix) for name, form in forms.items()}
+
+
+def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """Map each of ``names`` to the one of ``others`` that is the same but for wrappers, if any.
+
+    Unlike a dict by `canonical` name, this keeps ``fc.weight`` and ``module.fc.weight`` apart.
+    """
+    pairs = itertools.product(_indices(names), _indices(others))
+    matches = ({own[form]: other[form] for form in own if form in other} for own, other in pairs)
+    return max(matches, key=len)
+
+
+def _indices(names: Collection[str]) -> list[dict[str, str]]:
+    """Each way to look the names up that keeps them apart, the most literal first."""
+    found: list[dict[str, str]] = []
+    for forms in (*unwrappings(names), {name: canonical(name) for name in names}):
+        index = {form: name for name, form in forms.items()}
+        if len(index) == len(forms) and index not in found:
+            found.append(index)
+    return found
 
 
 def of_key(model: nn.Module, key: str) -> str:

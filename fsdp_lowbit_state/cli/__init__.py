@@ -1,6 +1,7 @@
 """The command ``fsdp-lowbit-state``. It parses arguments and prints; `tools` does the work."""
 
 import argparse
+import contextlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -54,7 +55,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except fsdp_lowbit_state.LowBitStateError as error:
         print(f"fsdp-lowbit-state: {printing.escaped(str(error))}", file=sys.stderr)
         return 2
-    print(printing.as_json(result) if as_json else printing.as_text(command, result))
+    try:
+        print(
+            printing.as_json(result) if as_json else printing.as_text(command, result), flush=True
+        )
+    except OSError as error:
+        print(f"fsdp-lowbit-state: Cannot print the result: {error.strerror}.", file=sys.stderr)
+        with contextlib.suppress(OSError):  # or Python would try again at exit
+            sys.stdout.close()
+        return 2
     is_bad = (command == "verify" and not result.ok) or (command == "diff" and result.unmatched)
     return 1 if is_bad else 0
 

@@ -72,10 +72,13 @@ def _diff(comparison: Any) -> Iterator[str]:
     for steps in dict.fromkeys(row[1:] for row in comparison.steps):
         names = [str(name) for name, *own in comparison.steps if tuple(own) == steps]
         yield f"step {steps[0]} in A, but {steps[1]} in B: {_listed(names)}"
+    for field in dict.fromkeys(field for _, field in comparison.others):
+        names = [str(name) for name, own in comparison.others if own == field]
+        yield f"{field} differs: {_listed(names)}"
     yield from comparison.unmatched
     differing = [x.relative for x in comparison.moments if x.largest]
     if comparison.identical:
-        yield "The optimizer state is identical."
+        yield "The optimizer state is identical. Weights and settings were not compared."
     else:
         worst = f", by a relative error of up to {max(differing):.3g}" if differing else ""
         yield f"{len(differing)} of {_count(len(rows), 'moment')} differ{worst}."

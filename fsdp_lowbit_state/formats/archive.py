@@ -16,7 +16,7 @@ import torch
 from fsdp_lowbit_state import native
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.files import reading
-from fsdp_lowbit_state.formats import unpickling
+from fsdp_lowbit_state.formats import sizes, trees, unpickling
 from fsdp_lowbit_state.formats.storage import Storage
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
 from fsdp_lowbit_state.formats.unpickling import Opaque
@@ -59,7 +59,9 @@ def load(path: Path, offset: int = 0, size: int | None = None) -> Any:
             raise UnknownFormatError(f"{str(path)!r} is big-endian. Save it again on this machine.")
         pickled = bytes(storages["data.pkl"].buffer(verified=True))
         contents = (_loads_again if len(pickled) < _SHORT else unpickling.loads)(pickled)
-        return _Builder(storages, _MAX_EXPANSION * len(pickled)).build(contents)
+        tree = _Builder(storages, _MAX_EXPANSION * len(pickled)).build(contents)
+        sizes.check_bytes(path, sum(map(sizes.declared_bytes, trees.tensors(tree))), size)
+        return tree
 
 
 def _check_start(path: Path, start: bytes) -> None:
@@ -150,8 +152,8 @@ class _Builder:
                 return self.build(value.items)
             case ["collections", "Counter"], (counts,):
                 return Counter(self.build(counts))
-            case ["torch", "Size"], (sizes,):
-                return self.build(sizes)
+            case ["torch", "Size"], (shape,):
+                return self.build(shape)
             case ["__builtin__", "set"], (items,):
                 return set(self.build(items))
             case ["omegaconf", _, "ListConfig"], _:  # as Hydra passes for the betas

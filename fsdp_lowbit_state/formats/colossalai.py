@@ -1,11 +1,11 @@
-"""Reads the optimizer that ColossalAI's Gemini has saved in several files. Whole, it is one."""
+"""Reads the optimizer that ColossalAI's Gemini has saved in several files."""
 
 import json
 from pathlib import Path
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import reading
-from fsdp_lowbit_state.formats import archive, state_dicts
+from fsdp_lowbit_state.formats import archive, state_dicts, trees
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.formats.storage import inside
 
@@ -18,7 +18,15 @@ def read(path: Path) -> Source:
         groups = inside(path.parent, index["metadata"]["param_groups"])
         homes = {key: inside(path.parent, name) for key, name in index["weight_map"].items()}
         shards = list(dict.fromkeys(homes.values()))
-        state = {str(key): entry for shard in shards for key, entry in archive.load(shard).items()}
+        state = {}
+        for shard in shards:
+            for key, entry in trees.by_text(archive.load(shard)).items():
+                if homes.get(key, shard) != shard:
+                    raise CheckpointError(
+                        f"{str(shard)!r} has parameter {key!r}, which the index puts in another "
+                        "file. The files may be from different saves."
+                    )
+                state[key] = entry
     for key, home in homes.items():
         if key not in state:
             raise CheckpointError(f"{str(home)!r} lacks parameter {key!r}, which the index lists.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.files import reading
-from fsdp_lowbit_state.formats import archive, state_dicts, trees, unpickling
+from fsdp_lowbit_state.formats import archive, sizes, state_dicts, trees, unpickling
 from fsdp_lowbit_state.formats.source import Key, Source
 from fsdp_lowbit_state.formats.storage import inside
 from fsdp_lowbit_state.formats.tensors import Piece, SavedTensor
@@ -53,11 +53,22 @@ def contents(source: Source, folder: Path) -> Any:
         tree = trees.nest(_values(folder, metadata, items))
 
     source.files += [path, *files]
+    sizes.check_tensors(source, trees.tensors(tree))
     ranks = [int(found[1]) for file in files if (found := re.match(r"__(\d+)_", file.name))]
     source.world_size = max(source.world_size or 0, max(ranks, default=0) + 1)
     cuts = {_cuts(tensor) for tensor in trees.tensors(tree)} - {""}
     source.topology = sorted({*source.topology, *sorted(cuts, key=lambda c: (len(c), c))[-3:]})
     return tree
+
+
+def file_names(folder: Path) -> set[str]:
+    """The files of the checkpoint in ``folder``. If it is damaged, all that are named like them."""
+    try:
+        with reading(path := folder / METADATA):
+            storage_data = unpickling.loads(path.read_bytes()).state["storage_data"]
+            return {METADATA, *(info.state["relative_path"] for info in storage_data.values())}
+    except CheckpointError:
+        return {METADATA, *(path.name for path in folder.glob("__*_*.distcp"))}
 
 
 def _items(folder: Path, storage_data: Any) -> dict[str, dict[Any, _Item]]:
@@ -96,11 +107,11 @@ def _values(folder: Path, metadata: Any, items: dict[str, Any]) -> Iterator[tupl
             continue
         shape, pieces = described.state["size"].args[0], {}
         for chunk in described.state["chunks"]:
-            at, sizes = (chunk.state[key].args[0] for key in ("offsets", "sizes"))
-            box = tuple(range(start, start + n) for start, n in zip(at, sizes, strict=True))
+            at, sides = (chunk.state[key].args[0] for key in ("offsets", "sizes"))
+            box = tuple(range(start, start + n) for start, n in zip(at, sides, strict=True))
             if layout.numel(box) and layout.intersection(box, layout.whole(shape)) == box:
                 item = items[name][at]
-                pieces[at] = Piece(box, _Chunk(item, sizes).open, kind=(item.length, sizes))
+                pieces[at] = Piece(box, _Chunk(item, sides).open, kind=(item.length, sides))
         if (held := sum(layout.numel(piece.box) for piece in pieces.values())) != math.prod(shape):
             raise CheckpointError(
                 f"{str(folder)!r} is incomplete: it has {held} of the {math.prod(shape)} elements "

@@ -7,7 +7,8 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import torch
@@ -20,9 +21,16 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 
 from fsdp_lowbit_state import algorithms, param_groups
 from fsdp_lowbit_state.files import sync
-from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats import sizes, trees
 from fsdp_lowbit_state.formats.dcp import METADATA
-from fsdp_lowbit_state.formats.source import Key, SavedOptimizer, Source, dotted, optimizer_key
+from fsdp_lowbit_state.formats.source import (
+    Key,
+    SavedOptimizer,
+    Source,
+    dotted,
+    optimizer_key,
+    refuse_taken,
+)
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed import layout, threads
 from fsdp_lowbit_state.packed.layout import Box, Shape
@@ -72,7 +80,7 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
 
     def add(start: Key, path: Any, value: Any) -> None:
         key = (*start, *path[1:])
-        name = dotted(key)
+        refuse_taken(name := dotted(key), metadata.planner_data)
         metadata.planner_data[name] = key
         if isinstance(value, torch.Tensor):
             value = SavedTensor.of(value)
@@ -90,16 +98,17 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
         )
 
     parts = [source.weights, *map(_state_dict, source.optimizers)]
+    sizes.check_tensors(source, trees.tensors(parts))  # now with the zeros of missing state
     for key, tree in (*source.others.items(), *zip(_keys(source), parts, strict=True)):
         traverse_state_dict({"": tree}, functools.partial(add, key), _is_tensor)
 
     folder.mkdir()
-    sizes = {i: (item.box and layout.numel(item.box) * 4) or 0 for i, item in enumerate(items)}
+    nbytes = {i: (item.box and layout.numel(item.box) * 4) or 0 for i, item in enumerate(items)}
     tasks = [
         functools.partial(
             _write_file, folder / f"__0_{n}.distcp", [items[i] for i in sorted(part)], advance
         )
-        for n, part in enumerate(threads.deal(sizes))
+        for n, part in enumerate(threads.deal(nbytes))
     ]
     for written in threads.run_all(tasks, threads.CORES):
         metadata.storage_data.update(written)
@@ -152,16 +161,32 @@ def _write_file(
         for index, value, box in items:
             start = file.tell()
             if box is None:
-                torch.save(trees.with_tensors(value), file)
+                _save(trees.with_tensors(value), file)
             elif not value.pieces:  # zeros, which need take no space
                 zero = torch.zeros((), dtype=value.dtype, device="cpu")
-                torch.save(zero.expand(layout.sizes(box)), file)
+                _save(zero.expand(layout.sizes(box)), file)
             else:
                 slab = torch.from_numpy(buffer[: layout.numel(box) * value.dtype.itemsize])
                 slab = slab.view(value.dtype).view(layout.sizes(box))
-                torch.save(value.read_box(box, slab), file)
+                _save(value.read_box(box, slab), file)
                 advance(layout.numel(box))
             written[index] = _StorageInfo(path.name, start, file.tell() - start)
         file.flush()
         os.fsync(file.fileno())
     return written
+
+
+def _save(value: Any, file: BinaryIO) -> None:
+    """Like ``torch.save``, which would turn a failed write's error into a ``RuntimeError``."""
+    errors: list[BaseException] = []
+
+    def write(data: bytes) -> None:
+        try:
+            file.write(data)
+        except BaseException as error:  # also the SystemExit of a signal
+            errors.append(error)
+
+    sink: Any = SimpleNamespace(write=write, flush=lambda: None)
+    torch.save(value, sink)
+    if errors:
+        raise errors[0]

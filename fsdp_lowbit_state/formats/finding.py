@@ -18,6 +18,7 @@ from fsdp_lowbit_state.formats import (
     megatron,
     packed,
     pairing,
+    sizes,
     torch_file,
 )
 from fsdp_lowbit_state.formats.source import Source
@@ -42,6 +43,7 @@ def open_checkpoint(path: PathLike) -> Source:
         )
     with reading(found):
         source = read()
+        sizes.check(source)
     if found != given:
         source.notes.insert(0, f"This is the newest checkpoint under {str(given)!r}.")
     if not source.keeps_keys and source.format != "packed":

@@ -17,7 +17,15 @@ _NAMED = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 _BUCKET = re.compile(r"((?:chained_\d+\.)?optimizer\.distributed\..+)\.(\w+)")
 _FIELDS = {"param": MASTER, "fp32_param": MASTER}
 _STACKED = re.compile(r"(^|\.)layers\.(?!\d)")
+_NOT_SETTINGS = TORCH_FLAGS | {"step"}
+_UPDATE_SETTINGS = ("lr", "max_lr", "min_lr", "lr_mult", "weight_decay", "wd_mult", "betas", "eps")
 
+_FURTHER_GROUPS = Problem(
+    "It has groups with further settings, such as a decoupled learning rate, and Megatron does not "
+    "save which parameters are in them",
+    "Resume it in Megatron.",
+    is_error=False,
+)
 _NAMELESS = Problem(
     "Its optimizer is saved as flat buckets (dp_reshardable), which do not say where each "
     "parameter lies",
@@ -54,7 +62,7 @@ def read(folder: Path) -> Source:
     # The optimizer's own part, which has the step, is in one place or the other.
     own = [common.pop("optimizer", None), objects]
     groups: list[Any] = [
-        {key: value for key, value in group.items() if key not in TORCH_FLAGS} | {"params": []}
+        {key: value for key, value in group.items() if key not in _NOT_SETTINGS} | {"params": []}
         for node in _values(own, "param_groups")
         for group in node
     ]
@@ -83,6 +91,9 @@ def _fill_groups(
     if source.obstacle:
         decayed["params"] += state
         return
+    settings = {_update_settings(group) for group in groups}
+    if settings != {_update_settings(decayed), _update_settings(undecayed)}:
+        source.unknown_settings = _FURTHER_GROUPS
     order = {name: index for index, name in enumerate(source.weights)}
     for name in sorted(state, key=lambda name: order.get(name, len(order))):
         dims = len(next(iter(state[name].values())).shape) - bool(_STACKED.search(name))
@@ -90,8 +101,12 @@ def _fill_groups(
     source.notes.append(
         "Names and shapes are Megatron's, with the layers stacked on the first dimension. It "
         "does not save which group a parameter is in: biases and vectors are put in the first "
-        "without weight decay, and all else in the first with it. Further groups stay empty."
+        "without weight decay, and all else in the first with it."
     )
+
+
+def _update_settings(group: dict[str, Any]) -> str:
+    return repr([trees.with_numbers(group.get(key)) for key in _UPDATE_SETTINGS])
 
 
 def _describe(source: Source, args: dict[str, Any]) -> None:

@@ -51,8 +51,7 @@ class _Reader:
         self._algorithm: Algorithm | None = None
 
     def optimizer(self, key: Key, state_dict: Mapping[str, Any]) -> SavedOptimizer:
-        # DCP makes strings of integer keys.
-        state = {str(name): entry for name, entry in state_dict.get("state", {}).items()}
+        state = trees.by_text(state_dict.get("state", {}))  # DCP makes strings of integer keys
         groups = [trees.with_numbers(dict(group)) for group in state_dict.get("param_groups", ())]
         parameters: dict[Name, Parameter] = {}
         # Each group's `param_names` may be those within a part of the model, and so repeat.
@@ -76,14 +75,16 @@ class _Reader:
 
         if not trees.is_plain(groups):
             self._source.obstacle = _OBJECTS
-        algorithm = self._algorithm or _algorithm_of(parameters, groups)
+        algorithm = self._algorithm or algorithms.of_state(_fields(parameters), groups)
+        for parameter in parameters.values() if algorithm else ():
+            parameter.scalars = {k: v for k, v in parameter.scalars.items() if v is not None}
         for group in groups:
-            if algorithm and any(parameter.step is not None for parameter in parameters.values()):
-                group.pop("step", None)
             if self._library and algorithm != algorithms.ADEMAMIX:
                 for setting in param_groups.ADEMAMIX_SETTINGS:
                     group.pop(setting, None)
-        return SavedOptimizer(key, self._library, algorithm, groups, parameters)
+        return SavedOptimizer(
+            key, self._library, algorithm, groups, parameters, has_own_order=is_renamed
+        )
 
     def _parameter(self, name: Name, entry: Any, group: Mapping[str, Any]) -> Parameter:
         parameter = Parameter()
@@ -99,9 +100,10 @@ class _Reader:
             self._source.notes.append(
                 "Its masters are passed over: torch's Adam never updates them."
             )
-        step = trees.with_numbers(entry.pop("step", group.get("step") if _is_adam(entry) else None))
+        saved_step = entry.pop("step", group.get("step") if _is_adam(entry) else None)
+        step = trees.with_numbers(saved_step)
         if isinstance(step, int | float) and step >= 0 and step % 1 == 0:
-            parameter.step = int(step)
+            parameter.step, parameter.saved_step = int(step), trees.with_tensors(saved_step)
         elif step is not None:
             self._report("A step is not a count", name)
 
@@ -116,9 +118,9 @@ class _Reader:
         for field, value in entry.items():
             if isinstance(value, SavedTensor) and (value.shape or field in algorithms.MOMENTS):
                 parameter.moments[field] = value
-            elif value is not None and trees.is_plain(value):
+            elif trees.is_plain(value):
                 parameter.scalars[field] = trees.with_tensors(value)
-            elif value is not None:
+            else:
                 self._source.obstacle = _OBJECTS.about(name)
         return parameter
 
@@ -131,15 +133,9 @@ def _is_adam(entry: Mapping[str, Any]) -> bool:
     return "exp_avg" in entry and algorithms.with_moments(entry) == algorithms.ADAM
 
 
-def _algorithm_of(
-    parameters: Mapping[Name, Parameter], groups: list[dict[str, Any]]
-) -> Algorithm | None:
-    fields = {name for p in parameters.values() for name in (*p.moments, *p.scalars)}
-    # Of torch's own optimizers we know only Adam, whose moments RAdam has too.
-    is_other = any("foreach" in group and "amsgrad" not in group for group in groups)
-    # Others' Lion calls its one moment exp_avg.
-    is_other |= fields == {"exp_avg"} and not any("eps" in group for group in groups)
-    return None if is_other else algorithms.with_moments(fields)
+def _fields(parameters: Mapping[Name, Parameter]) -> set[str]:
+    entries = (parameter.moments | parameter.scalars for parameter in parameters.values())
+    return {field for entry in entries for field, value in entry.items() if value is not None}
 
 
 def _bnb_moments(entry: Mapping[str, Any], algorithm: Algorithm) -> dict[str, Any]:

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 import fsdp_lowbit_state
-from fsdp_lowbit_state import names, param_groups
+from fsdp_lowbit_state import algorithms, names, param_groups
 from fsdp_lowbit_state.codecs import Codec
-from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import sync
-from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, dotted
+from fsdp_lowbit_state.formats import packable, trees
+from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, dotted, refuse_taken
 from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
 from fsdp_lowbit_state.moments import PlainMoment, QuantizedMoment
 from fsdp_lowbit_state.packed import datafile, layout, manifest, records, threads, values
@@ -38,6 +37,8 @@ def copy(folder: Path, source: Source) -> None:
 
 
 def write(folder: Path, source: Source, advance: Callable[[int], object]) -> None:
+    for optimizer in source.optimizers:
+        packable.check(source, optimizer)
     folder.mkdir()
     plan = _Plan(advance)
     plan.manifest.aliases = _ties(source)
@@ -68,27 +69,23 @@ class _Plan:
         self._uses: Counter[str] = Counter()
 
     def add_object(self, key: str, value: Any) -> None:
+        refuse_taken(key, self._objects)
         self._objects[key] = values.to_bytes(key, trees.with_tensors(value))
         self.manifest.objects[key] = 0
 
     def add_optimizer(self, index: int, optimizer: SavedOptimizer) -> None:
-        if (algorithm := optimizer.algorithm) is None:
-            raise CheckpointError(
-                f"A packed checkpoint names its algorithm, but that of {optimizer.label!r} is "
-                "unknown. Convert it to torch or dcp."
-            )
+        # Only a library's own layout shows that the optimizer has an adapter.
+        is_guess = not (optimizer.library or optimizer.has_codes)
         listed = (key for group in optimizer.groups for key in group["params"])
         numbers = {key: number for number, key in enumerate(listed)}
         for position, group in enumerate(optimizer.groups):
-            settings = param_groups.to_portable(group, algorithm, frozenset())
-            moments = algorithm.moment_names(group)
-            self.manifest.groups.append(Group(algorithm.name, moments, index, position, settings))
+            self.manifest.groups.append(_group(optimizer, index, position, is_guess))
             for key in dict.fromkeys(group["params"]):
                 parameter = optimizer.parameters[key]
                 name = key if isinstance(key, str) else manifest.numbered(index, numbers[key])
                 section = manifest.optimizer_section(self._uses[name])
                 self._uses[name] += 1
-                scalars = {"step": parameter.step or 0} if parameter.moments else {}
+                scalars = _scalars(optimizer, parameter, is_guess)
                 shape = manifest.NO_SHAPE if parameter.shape is None else parameter.shape
                 self.add(section, name, shape, parameter.moments, scalars)
 
@@ -155,6 +152,29 @@ class _Plan:
             new.files[rank].append(info)
         new.committed_ns = time.time_ns()
         manifest.commit(new, folder, generation)
+
+
+def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool) -> Group:
+    group, algorithm = optimizer.groups[position], optimizer.algorithm or algorithms.UNKNOWN
+    settings = param_groups.to_portable(group, algorithm, frozenset())
+    if "step" in group and "bias_correction" in group:  # by which a load knows FusedAdam's step
+        settings["bias_correction"] = group["bias_correction"]
+    signature = algorithms.signature(group) if is_guess else ()
+    name = (
+        algorithm.name if optimizer.algorithm else f"one with the settings {', '.join(signature)}"
+    )
+    return Group(name, algorithm.moment_names(group), index, position, settings, signature)
+
+
+def _scalars(optimizer: SavedOptimizer, parameter: Parameter, is_guess: bool) -> dict[str, Any]:
+    algorithm, step = optimizer.algorithm, parameter.step
+    if algorithm and not parameter.moments:
+        return {}
+    if is_guess and parameter.saved_step is not None:
+        step = parameter.saved_step
+    elif step is None and algorithm and not algorithm.counts_steps:
+        step = 1
+    return parameter.scalars | ({} if step is None else {"step": step})
 
 
 def _codec(tensor: SavedTensor) -> Codec | None:

@@ -1,6 +1,6 @@
 """What a checkpoint holds, in the same terms for every format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fsdp_lowbit_state.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.packed.layout import Shape
 
@@ -24,6 +25,15 @@ def optimizer_key(index: int) -> Key:
 
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
+
+
+def refuse_taken(key: str, taken: Container[str]) -> None:
+    """Keys such as ``("a.b",)`` and ``("a", "b")`` are the same once they are joined."""
+    if key in taken:
+        raise CheckpointError(
+            f"Two entries would both be saved as {key!r}. Rename one of them in the source, or "
+            "convert it to torch."
+        )
 
 
 @dataclass(frozen=True)
@@ -53,13 +63,16 @@ class Parameter:
     """One parameter's state under portable names. It has no moments if it has no state yet."""
 
     step: int | None = None
+    saved_step: Any = None  # in the type that it was saved in, which its optimizer may rely on
     moments: dict[str, SavedTensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
     shape: Shape | None = None  # if the checkpoint says
     weight: SavedTensor | None = None
 
-    def portable(self) -> dict[str, Any]:
+    def portable(self, keep_step_type: bool) -> dict[str, Any]:
         step = {} if self.step is None else {"step": torch.tensor(float(self.step), device="cpu")}
+        if keep_step_type and self.saved_step is not None:
+            step["step"] = self.saved_step
         return step | self.scalars | {name: x.portable() for name, x in self.moments.items()}
 
 
@@ -74,6 +87,7 @@ class SavedOptimizer:
         groups: Settings, and the names of the parameters under ``params``.
         parameters: All that the groups list, in their order.
         model_key: Of the model that it trains, if that can be told.
+        has_own_order: Whether the order of named parameters is known to be the optimizer's.
     """
 
     key: Key
@@ -82,6 +96,7 @@ class SavedOptimizer:
     groups: list[dict[str, Any]]
     parameters: dict[Name, Parameter]
     model_key: Key | None = None
+    has_own_order: bool = False
 
     @property
     def label(self) -> str:
@@ -91,6 +106,10 @@ class SavedOptimizer:
     def has_names(self) -> bool:
         return all(isinstance(name, str) for name in self.parameters)
 
+    @property
+    def has_codes(self) -> bool:
+        return any(precision.codec for x in self.moments() for precision in x.precisions)
+
     def moments(self) -> Iterator[SavedTensor]:
         for parameter in self.parameters.values():
             yield from parameter.moments.values()
@@ -98,7 +117,8 @@ class SavedOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """Portable state, with moments that are yet to be read."""
         defaults = {"amsgrad": False} if self.algorithm == ADAM else {}
-        state = {name: parameter.portable() for name, parameter in self.parameters.items()}
+        is_unknown = self.algorithm is None
+        state = {name: own.portable(is_unknown) for name, own in self.parameters.items()}
         return {
             # Loading by name needs an entry for each parameter, and loading by number needs none.
             "state": {name: entry for name, entry in state.items() if entry or self.has_names},
@@ -119,7 +139,8 @@ class Source:
         keeps_keys: Whether a conversion to DCP puts everything under the keys that it has here.
         unread: Files beside it that are of no concern here, such as random state.
         has_buckets: Whether its "parameters" are flat buffers that each hold many.
-        obstacle: Why it cannot be converted, though it may be sound.
+        obstacle: Why it cannot be converted or compared, though it may be sound.
+        unknown_settings: Why its parameters' settings cannot be told, which a conversion needs.
         notes: What a user should know, though nothing is wrong.
     """
 
@@ -139,8 +160,12 @@ class Source:
     unread: list[str] = field(default_factory=list)
     has_buckets: bool = False
     obstacle: Problem | None = None
+    unknown_settings: Problem | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def stored_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
 
     def moments(self) -> list[SavedTensor]:
         return [moment for optimizer in self.optimizers for moment in optimizer.moments()]

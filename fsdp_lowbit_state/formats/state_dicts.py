@@ -69,8 +69,8 @@ def _regrouped(flat: Mapping[str, Any]) -> dict[str, Any]:
     state, settings = param_groups.unflatten(flat)
     groups: dict[str, dict[str, Any]] = {}
     for name, own in settings.items():
-        own = trees.with_numbers(own)
-        groups.setdefault(repr(own), own | {"params": []})["params"].append(name)
+        text = repr(trees.with_tensors(own, lambda tensor: tensor.load().tolist()))
+        groups.setdefault(text, trees.with_numbers(own) | {"params": []})["params"].append(name)
     return {"state": state, "param_groups": list(groups.values())}
 
 
@@ -83,8 +83,10 @@ def _tensor_dicts(node: Any, key: Key, taken: set[Key]) -> Iterator[tuple[Key, d
         if isinstance(name, str) and isinstance(value, SavedTensor)
     }
     has_optimizer = any(other[: len(key)] == key for other in taken)
-    if tensors:  # torchtitan has the weights beside the optimizer, with no key of their own
-        yield key, tensors if has_optimizer else {str(name): x for name, x in node.items()}
+    if tensors and has_optimizer:  # torchtitan has the weights there, with no key of their own
+        yield key, tensors
+    elif tensors and len(model := {str(name): x for name, x in node.items()}) == len(node):
+        yield key, model
     if has_optimizer or not tensors:
         for name, child in trees.children(node):
             yield from _tensor_dicts(child, (*key, name), taken)

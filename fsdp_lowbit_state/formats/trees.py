@@ -1,7 +1,10 @@
 """Nested dicts and lists, as they come out of a file: with saved tensors and opaque objects."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fsdp_lowbit_state.formats.source import Key
 from fsdp_lowbit_state.formats.tensors import SavedTensor
@@ -12,6 +15,15 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if isinstance(node, list | tuple) else ()
+
+
+def by_text(node: Mapping[Any, Any]) -> dict[str, Any]:
+    """Make strings of the keys, or raise ``ValueError`` if two would then be equal."""
+    keys: dict[str, Any] = {}
+    for key in node:
+        if keys.setdefault(str(key), key) is not key:
+            raise ValueError(f"a dict has both {keys[str(key)]!r} and {key!r} as keys")
+    return {text: node[key] for text, key in keys.items()}
 
 
 def leaves(node: Any) -> Iterator[Any]:
@@ -32,6 +44,16 @@ def is_plain(node: Any) -> bool:
     if isinstance(node, list | tuple | set | frozenset):
         return all(map(is_plain, node))
     return not isinstance(node, Opaque)
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Compare trees whose tensors have been loaded."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+    own, other = dict(children(a)), dict(children(b))
+    if not (own and other):
+        return not (own or other) and a == b
+    return own.keys() == other.keys() and all(equal(own[key], other[key]) for key in own)
 
 
 def with_tensors(node: Any, convert: Callable[[SavedTensor], Any] = SavedTensor.load) -> Any:

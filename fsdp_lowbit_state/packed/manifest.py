@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import reading, sync
 from fsdp_lowbit_state.packed import threads, values
@@ -49,6 +50,13 @@ class Group(NamedTuple):
     optimizer: int  # among those of the rank
     position: int  # among the groups of that optimizer
     settings: dict[str, Any]
+    signature: tuple[str, ...] = ()  # if a conversion could only guess the algorithm
+
+    def is_of(self, algorithm: algorithms.Algorithm, live: dict[str, Any]) -> bool:
+        """Whether an optimizer with ``algorithm`` and the group ``live`` may have saved this."""
+        return (
+            self.algorithm == algorithm.name or self.signature == algorithms.signature(live) != ()
+        )
 
 
 @dataclass
@@ -219,7 +227,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
     for group in document["groups"]:
         moments, settings = tuple(map(_text, group["moments"])), values.from_json(group["settings"])
         place = (_count(group["optimizer"]), _count(group["position"]))
-        manifest.groups.append(Group(_text(group["algorithm"]), moments, *place, {**settings}))
+        algorithm, signature = _text(group["algorithm"]), map(_text, group.get("signature", ()))
+        manifest.groups.append(Group(algorithm, moments, *place, {**settings}, tuple(signature)))
 
     total_bytes = sum(info.size for files in manifest.files for info in files)
     for section, entries in document["sections"].items():

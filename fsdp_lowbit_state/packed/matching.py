@@ -32,6 +32,7 @@ class Matcher:
             for name in entries
         }
         self._aliases = {names.canonical(k): v for k, v in self._manifest.aliases.items()}
+        self._numbered: dict[tuple[str, str], str] = {}
         self.claimed: set[tuple[str, str]] = set()
 
     def shard(self, section: str, shard: Shard) -> list[Wanted]:
@@ -72,7 +73,7 @@ class Matcher:
                     "It numbers its parameters instead of naming them, so under FSDP1 it needs "
                     "use_orig_params=True."
                 )
-            self._spelling[item.section, names.canonical(item.shard.segments[0].name)] = saved
+            self._numbered[item.section, item.shard.segments[0].name] = saved
 
     def state(self, item: Trained) -> tuple[list[Wanted], StoredRecord | None]:
         """Also return the record that gives the step, or None if there is no state yet."""
@@ -90,7 +91,8 @@ class Matcher:
         if not wanted and (counts_steps or item.access.counts_by_group):
             pieces = self._checkpoint.first_piece(item.section, name)
         with saved_state.naming(first.name, torch.Size(first.shape)):
-            if others := {group.algorithm for group in groups} - {item.access.algorithm.name}:
+            live = (item.access.algorithm, item.slot.group)
+            if others := {group.algorithm for group in groups if not group.is_of(*live)}:
                 raise ValueError(
                     f"it is the state of another algorithm, {min(others)!r}. Build the "
                     "optimizer that saved it, or pass none to load only the weights."
@@ -113,9 +115,11 @@ class Matcher:
                     f"Cannot load parameter group {position}: its parameters were saved with "
                     f"different settings. {_REMEDY}"
                 )
-            place = (access.algorithm.name, index, position)
+            live = (access.algorithm, access.optimizer.param_groups[position])
             saved += [
-                g for g in self._manifest.groups if (g.algorithm, g.optimizer, g.position) == place
+                group
+                for group in self._manifest.groups
+                if (group.optimizer, group.position) == (index, position) and group.is_of(*live)
             ]
             yield saved_state.read_group(access, position, saved[0].settings) if saved else {}
 
@@ -142,6 +146,10 @@ class Matcher:
         return found, skipped
 
     def _saved_name(self, section: str, name: str) -> str | None:
+        if (section, name) in self._numbered:
+            return self._numbered[section, name]
+        if section == MODEL and name not in self._manifest.sections.get(MODEL, {}):
+            name = self._manifest.aliases.get(name, name)
         for candidate in (name, self._aliases.get(names.canonical(name), name)):
             if candidate in self._manifest.sections.get(section, {}):
                 return candidate

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from fsdp_lowbit_state import names
 from fsdp_lowbit_state.files import PathLike
+from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
@@ -39,10 +39,12 @@ class Comparison:
     """What `diff` has found.
 
     Attributes:
-        identical: Whether all moments and steps are equal, and nothing is unmatched.
+        identical: Whether all the parameters' state is equal, and nothing is unmatched. Weights
+            and settings are not compared.
         moments: One for each moment that both have, in the first checkpoint's order.
         steps: Each parameter whose step differs, with both steps.
         unmatched: What could not be compared, and why.
+        others: Each parameter and field whose other state differs, such as NAdam's ``mu_product``.
     """
 
     identical: bool
@@ -50,6 +52,7 @@ class Comparison:
     steps: list[tuple[Name, int, int]]
     unmatched: list[str]
     notes: list[str]
+    others: list[tuple[Name, str]]
 
 
 @gc_paused()
@@ -69,13 +72,17 @@ def diff(
     """
     first, second = _optimizers([open_checkpoint(a), open_checkpoint(b)], optimizer)
     is_named = first.has_names and second.has_names
-    jobs, steps, unmatched = [], [], []
+    counts_steps = all(one.algorithm.counts_steps for one in (first, second) if one.algorithm)
+    jobs, steps, unmatched, others = [], [], [], []
     for name, x, y in _pairs(first, second, is_named):
         if x is None or y is None:
             unmatched.append(f"{name!r} is only in {'B' if x is None else 'A'}")
             continue
-        if (x.step or 0) != (y.step or 0):
+        if counts_steps and (x.step or 0) != (y.step or 0):
             steps.append((name, x.step or 0, y.step or 0))
+        for field in x.scalars | y.scalars:
+            if not trees.equal(x.scalars.get(field), y.scalars.get(field)):
+                others.append((name, field))
         for field in dict.fromkeys([*x.moments, *y.moments]):
             own, other = _moment(x, y, field), _moment(y, x, field)
             if own is None or other is None:
@@ -89,9 +96,9 @@ def diff(
     with common.progress_bar("comparing", (job[2] for job in jobs), progress) as bar:
         tasks = [functools.partial(_difference, *job, bar.update) for job in jobs]
         moments = threads.run_all(tasks, thread_count(job[2] for job in jobs))
-    is_identical = not (steps or unmatched or any(moment.largest for moment in moments))
+    is_identical = not (steps or others or unmatched or any(moment.largest for moment in moments))
     notes = [] if is_named else ["Without names on both sides, parameters are matched by order."]
-    return Comparison(is_identical, moments, steps, unmatched, notes)
+    return Comparison(is_identical, moments, steps, unmatched, notes, others)
 
 
 def _optimizers(sources: list[Source], label: str | None) -> Iterator[SavedOptimizer]:
@@ -111,16 +118,27 @@ def _optimizers(sources: list[Source], label: str | None) -> Iterator[SavedOptim
 def _pairs(
     first: SavedOptimizer, second: SavedOptimizer, is_named: bool
 ) -> Iterator[tuple[Name, Parameter | None, Parameter | None]]:
-    def keyed(optimizer: SavedOptimizer) -> dict[Any, Name]:
-        items = enumerate(optimizer.parameters)
-        return {names.canonical(str(name)) if is_named else index: name for index, name in items}
+    own, other = first.parameters, second.parameters
+    partner: dict[Name, Name] = dict(zip(own, other, strict=False))
+    if is_named:
+        partner = dict(names.match([*map(str, own)], [*map(str, other)]).items())
+    pairs: list[tuple[Name, Parameter | None, Parameter | None]] = []
+    unpaired = dict(other)
+    for name, parameter in own.items():
+        if name in partner:
+            shown = name if first.has_names else partner[name]
+            pairs.append((shown, parameter, unpaired.pop(partner[name])))
+        else:
+            pairs.append((name, parameter, None))
+    pairs += [(name, None, parameter) for name, parameter in unpaired.items()]
+    for name, x, y in pairs:
+        # Formats differ in whether they list a parameter that has no state, and give it zeros.
+        if _has_state(x) or _has_state(y) or (x and y and x.moments.keys() == y.moments.keys()):
+            yield name, x, y
 
-    own, other = keyed(first), keyed(second)
-    for key, name in (own | {k: v for k, v in other.items() if k not in own}).items():
-        x, y = first.parameters.get(own.get(key, "")), second.parameters.get(other.get(key, ""))
-        # Formats differ in whether they list a parameter that has no state.
-        if any(parameter and parameter.moments and parameter.step != 0 for parameter in (x, y)):
-            yield name if first.has_names else other.get(key, name), x, y
+
+def _has_state(parameter: Parameter | None) -> bool:
+    return bool(parameter and (parameter.moments or parameter.scalars) and parameter.step != 0)
 
 
 def _moment(parameter: Parameter, other: Parameter, field: str) -> SavedTensor | None:

@@ -53,7 +53,7 @@ def convert(
         to: ``"torch"`` writes one optimizer's portable state to a file. ``"dcp"`` and ``"packed"``
             write a folder, with the weights and the other entries too.
         optimizer: The key of the only one to convert, in a checkpoint that has several.
-        overwrite: Replace a file or a checkpoint folder that is at ``destination``.
+        overwrite: Replace a file at ``destination``, or a folder that holds only a checkpoint.
         progress: Show a progress bar, if the standard error is a terminal.
 
     Raises:
@@ -65,16 +65,18 @@ def convert(
     saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
     placing.check(target, saved, overwrite)
     common.refuse(saved, structure.problems(saved))
+    if saved.unknown_settings:
+        raise CheckpointError(f"Cannot convert {str(saved.path)!r}. {saved.unknown_settings}")
     is_one = to == "torch" or optimizer is not None or not saved.optimizers
     left_out = _choose(saved, optimizer) if is_one else []
-    order = [] if "packed" in saved.format else list(saved.weights)
+    of_order = structure.problems_of_order(saved, saved.optimizers[0]) if to == "torch" else []
+    common.refuse(saved, of_order)
     is_copy = to == saved.format == "packed" and not left_out
     left_out += [] if is_copy else _leave_out(saved, to)
     common.refuse(saved, problems := verification.problems(saved, progress))
 
     notes = common.notes(saved)
-    if to == "torch":
-        problems += structure.doubts_about_order(saved.optimizers[0], order)
+    problems += of_order
     tensors = [*saved.moments(), *saved.weight_tensors().values()]
     with placing.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
         if to == "torch":

@@ -75,7 +75,7 @@ def inspect(path: PathLike) -> Summary:
         path=str(source.path),
         format=source.format,
         files=len(source.files),
-        bytes=sum(file.stat().st_size for file in source.files),
+        bytes=source.stored_bytes(),
         world_size=source.world_size,
         topology=source.topology,
         versions=source.versions,
@@ -89,11 +89,11 @@ def inspect(path: PathLike) -> Summary:
 
 def _summary(optimizer: SavedOptimizer, format: str) -> OptimizerSummary:
     parameters = optimizer.parameters.values()
-    has_codes = any(p.codec for moment in optimizer.moments() for p in moment.precisions)
+    is_torchao = optimizer.has_codes and "packed" not in format
     return OptimizerSummary(
         key=optimizer.label,
         algorithm=optimizer.algorithm.name if optimizer.algorithm else None,
-        library=optimizer.library or ("torchao" if has_codes and "packed" not in format else None),
+        library=optimizer.library or ("torchao" if is_torchao else None),
         step=max((p.step for p in parameters if p.step is not None), default=None),
         groups=len(optimizer.groups),
         parameters=len(parameters),

@@ -14,7 +14,12 @@ _MAYBE_ONE_RANK = Problem(
     "Unless only vectors were trained, give the folder that has the weights too, which settles it.",
     is_error=False,
 )
-_ORDER = Problem(
+_OTHER_ORDER = Problem(
+    "The parameters are listed in another order than the model's, as FSDP1 lists them, and "
+    "load_state_dict would swap the moments of those that have the same shape",
+    "Convert it to dcp or packed, which are loaded by name.",
+)
+_MAYBE_OTHER_ORDER = Problem(
     "The parameters may be listed in another order than the model's, as FSDP1 lists them",
     "Load the file by name, with set_optimizer_state_dict. load_state_dict goes by order alone.",
     is_error=False,
@@ -37,14 +42,31 @@ def problems(source: Source) -> list[Problem]:
     return merged(found)
 
 
-def doubts_about_order(optimizer: SavedOptimizer, model_order: list[str]) -> list[Problem]:
-    """FSDP1 lists the parts of flat parameters unit by unit, which nothing in a file reveals."""
-    place = {names.canonical(name): index for index, name in enumerate(model_order)}
-    for group in optimizer.groups if optimizer.has_names else ():
-        places = [place.get(names.canonical(name), -1) for name in group["params"]]
-        if len(places) > 1 and (-1 in places or places != sorted(places)):
-            return [_ORDER]
-    return []
+def problems_of_order(source: Source, optimizer: SavedOptimizer) -> list[Problem]:
+    """FSDP1 lists the parts of flat parameters unit by unit, and ``load_state_dict`` goes by order.
+
+    Moments that go to a parameter of another shape fail in the first step. If all the shapes fit,
+    nothing would show the mistake, which makes it an error.
+    """
+    listed = [group["params"] for group in optimizer.groups if len(group["params"]) > 1]
+    if optimizer.has_own_order or not optimizer.has_names or not listed:
+        return []
+    # safetensors files do not keep the model's order.
+    is_sorted = any(path.suffix == ".safetensors" for path in source.files)
+    weights = [] if is_sorted else list(source.weights)
+    weight_of = names.match([str(name) for name in optimizer.parameters], weights)
+    if not all(name in weight_of for group in listed for name in group):
+        return [_MAYBE_OTHER_ORDER]
+    place = {name: index for index, name in enumerate(weights)}
+    moves = [
+        (optimizer.parameters[name], optimizer.parameters[other])
+        for group in listed
+        for name, other in zip(group, sorted(group, key=lambda n: place[weight_of[n]]), strict=True)
+        if name != other
+    ]
+    if not moves:
+        return []
+    return [_OTHER_ORDER if all(a.shape == b.shape for a, b in moves) else _MAYBE_OTHER_ORDER]
 
 
 def merged(found: Iterable[Problem]) -> list[Problem]:

@@ -118,6 +118,24 @@ def test_megatron_s_vectors_go_in_the_group_without_decay(tmp_path):
     assert {"norm" in name for name in undecayed["params"]} == {True}
 
 
+@pytest.mark.parametrize("further", [{"lr": 0.5}, {"is_expert_parallel": True}])
+def test_megatron_s_further_groups_convert_only_with_the_same_settings(further, tmp_path):
+    state = {"exp_avg": -torch.ones(4, 4), "exp_avg_sq": torch.ones(4, 4)}
+    state = {f"optimizer.state.{key}.w": value for key, value in state.items()}
+    dcp.save(state, checkpoint_id=(source := tmp_path / "iter_0000003"))
+    group = {"lr": 0.1, "wd_mult": 1.0, "step": 3}
+    groups = [group, group | {"wd_mult": 0.0}, group | further]
+    torch.save({"optimizer": {"param_groups": groups}}, source / "common.pt")
+    assert tools.verify(source).ok
+    assert tools.diff(source, source).identical
+    if "lr" in further:
+        with pytest.raises(CheckpointError, match="does not save which parameters are in them"):
+            tools.convert(source, tmp_path / "state.pt", to="torch")
+    else:
+        tools.convert(source, tmp_path / "state.pt", to="torch")
+        assert torch.load(tmp_path / "state.pt")["param_groups"][0]["params"] == ["w"]
+
+
 def test_megatron_s_buckets_are_recognised_but_not_converted(tmp_path):
     summary = tools.inspect(BUCKETS)
     assert "dp_reshardable" in summary.topology

@@ -169,8 +169,11 @@ def test_an_unknown_algorithm_is_passed_on_as_it_is(tmp_path):
     found = torch.load(tmp_path / "state.pt")
     torch.testing.assert_close(found["state"], expected["state"], rtol=0, atol=0)
     assert found["param_groups"] == expected["param_groups"]
-    with pytest.raises(CheckpointError, match="algorithm"):
-        tools.convert(tmp_path / "source.pt", tmp_path / "packed", to="packed")
+    tools.convert(tmp_path / "source.pt", tmp_path / "packed", to="packed")
+    resumed = Run(Setup("torch.NAdam"), seed=1)
+    fsdp_lowbit_state.load(tmp_path / "packed", resumed.model, resumed.optimizer, weights="none")
+    found = resumed.optimizer.state_dict()
+    torch.testing.assert_close(found["state"], expected["state"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("target", ["torch", "dcp", "packed"])
