@@ -18,6 +18,7 @@ def adapt(extension):
         "accelerate": _accelerate,
         "bitsandbytes": functools.partial(_bitsandbytes, extension),
         "lightning": _lightning,
+        "peft.utils.save_and_load": _peft,
         "torch.distributed._shard.sharded_tensor": _sharded_tensor,
     }.items():
         wrapt.register_post_import_hook(hook, module)
@@ -63,6 +64,16 @@ def _lightning(lightning):
     # With device ids, these would build DDP on a CUDA stream.
     lightning.fabric.strategies.DDPStrategy._determine_ddp_device_ids = lambda self: None
     lightning.pytorch.strategies.DDPStrategy.determine_ddp_device_ids = lambda self: None
+
+
+def _peft(module):
+    """safetensors loads onto the devices that it knows by name."""
+    load_file = module.safe_load_file
+
+    def load_through_the_host(path, device="cpu"):
+        return {name: tensor.to(device) for name, tensor in load_file(path).items()}
+
+    module.safe_load_file = load_through_the_host
 
 
 def _bitsandbytes(extension, bnb):
