@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from fsdp_lowbit_state import attach, native, portable, sharding
+from fsdp_lowbit_state import attach, native, ordinary, portable, sharding
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 
@@ -55,6 +55,7 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
         inner.register_step_post_hook(_Watch())
         if match is None:
             inner.register_state_dict_pre_hook(_check_state)
+            ordinary.register_hooks(inner)
     return optimizer
 
 

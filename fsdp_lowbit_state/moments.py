@@ -18,6 +18,7 @@ CPU_CHUNK = 1 << 20
 ACCELERATOR_CHUNK = 1 << 22
 _MAX_BLOCKS = 1 << 18  # encoding also takes memory for each block, which counts if they are tiny
 _PACKED_BLOCK = 4096  # a block is decoded whole, so one scale for a large tensor is repeated
+_HUGE = 2.0**126  # stands in for infinity, with room to spare for the next step's arithmetic
 
 
 class Moment(ABC):
@@ -67,6 +68,19 @@ class ReadOnlyMoment(Moment):
         raise NotImplementedError("a checkpoint is read-only")
 
 
+class Saturated(ReadOnlyMoment):
+    """A second moment for storage that cannot hold infinity. Either value stops the updates."""
+
+    def __init__(self, source: Moment) -> None:
+        self._source, self.shape, self.device = source, source.shape, source.device
+
+    def read(self, start: int, stop: int) -> Tensor:
+        values = self._source.read(start, stop)
+        return values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num(
+            math.nan, _HUGE, -math.inf
+        )
+
+
 class PlainMoment(Moment):
     """A moment that is stored as an ordinary tensor."""
 
@@ -93,6 +107,13 @@ class PlainMoment(Moment):
                     values = values.to(self.device)
                     values = values.clamp(min=values.sign().mul_(limits.tiny * limits.eps))
                 flat[start : start + len(values)].copy_(values)
+
+
+class FiniteMoment(PlainMoment):
+    """An ordinary second moment, of an optimizer whose next step would turn infinity into NaN."""
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        super().fill(Saturated(source), keep_positive=keep_positive)
 
 
 class QuantizedMoment(Moment):
@@ -137,6 +158,7 @@ class QuantizedMoment(Moment):
                 flat.copy_(source._flat_codes)
                 self.scales.copy_(source.scales)
                 return
+            source = Saturated(source) if keep_positive else source
             for start, values in source.chunks(self.device, self.codec):
                 values = values.to(self.device, torch.float32).contiguous()
                 codes, scales = self.codec.encode(values, keep_positive=keep_positive)
@@ -169,6 +191,7 @@ class ScaledMoment(Moment):
 
     def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
         """Values that came out of this format come back: see Note [Recovering scales]."""
+        source = Saturated(source) if keep_positive else source
         peak = max((float(x.abs().max()) for _, x in source.chunks(source.device)), default=0)
         fresh = torch.tensor(max(peak / self._top, 2.0**-148), dtype=torch.float32, device="cpu")
         neighbours = [fresh.nextafter(torch.full_like(fresh, way)) for way in (0, math.inf)]

@@ -2,13 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 EXTRA_STATE = "_extra_state"  # how a key ends that `get_extra_state` has filled
+
+_T = TypeVar("_T")
 
 _INNER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER = re.compile(r"^(module\.|_forward_module\.)+")
@@ -80,3 +83,36 @@ def of_parameters(model: nn.Module, optimizer: Optimizer | None = None) -> dict[
     if optimizer is None:
         return found
     return {p: found[p] for group in optimizer.param_groups for p in group["params"]}
+
+
+class Index:
+    """Finds the parameter that a saved name stands for, whatever wrappers its model had.
+
+    Args:
+        names: As `of_parameters` returns them.
+
+    Attributes:
+        keys: For each parameter, the names that its state goes under: one, or those of its parts.
+        params: The parameter under each of those names.
+    """
+
+    def __init__(self, names: Mapping[Tensor, Sequence[str]]) -> None:
+        self.keys = {p: own if hasattr(p, "_fqns") else own[:1] for p, own in names.items()}
+        self.params = {key: param for param, keys in self.keys.items() for key in keys}
+        self._exact = {name: own[0] for own in names.values() for name in own}
+        self._exact |= {key: key for key in self.params}
+        self._loose: dict[str, str | None] = {}
+        for name, key in self._exact.items():
+            if self._loose.setdefault(canonical(name), key) != key:
+                self._loose[canonical(name)] = None  # it could be either parameter
+
+    def find(self, name: object) -> str | None:
+        """The key in `params` that ``name`` stands for, if there is one."""
+        if not isinstance(name, str):
+            return None
+        return self._exact.get(name) or self._loose.get(canonical(name))
+
+    def rekey(self, by_name: Mapping[Any, _T]) -> dict[str, _T]:
+        """Keep what belongs to a parameter, under its key. The exact spelling wins."""
+        found = {key: value for name, value in by_name.items() if (key := self.find(name))}
+        return found | {name: value for name, value in by_name.items() if name in self.params}

@@ -1,7 +1,7 @@
 """Live parameter groups to portable ones and back.
 
-DCP loads by the keys and types of the template, so every Adam must show the same ones. These are
-the keys that torch and torchao have in common, which lets their own checkpoints load as well.
+Portable settings have the same keys and types for every Adam: those that torch and torchao have in
+common. A state dict shows the group's other keys too, as it would without us.
 """
 
 import copy
@@ -26,6 +26,13 @@ _MEMBERS = frozenset({"params", "param_names"})
 _NEVER_SAVED = TORCH_FLAGS | _MEMBERS
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
 ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
+
+# A checkpoint that lacks one of these, where the optimizer has it, is of another algorithm.
+REQUIRED_SETTINGS = frozenset({"lr", "betas", "momentum", "eps", "weight_decay", "amsgrad"})
+# What it means if one of these is missing, as it is from portable settings.
+IMPLIED_SETTINGS = {"maximize": False, "bias_correction": True}
+# In a flattened state dict, the name of the first parameter in each parameter's group.
+GROUP_KEY = "group_of"
 
 # Floats in some libraries and tensors in others. DCP fills a tensor in a template from either,
 # and float64 holds either exactly. A tensor also makes DCP store each setting under its own key,
@@ -58,6 +65,15 @@ def to_portable(
     return settings
 
 
+def to_state_dict(
+    group: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
+) -> dict[str, Any]:
+    """Copy all of a live group but ``params``, with its portable settings in their own types."""
+    settings = to_portable(group, algorithm, flags)
+    rest = {key: value for key, value in group.items() if key not in {*settings, "params"}}
+    return settings | tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), copy.deepcopy(rest))
+
+
 def from_portable(
     saved: Mapping[str, Any], live: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
 ) -> dict[str, Any]:
@@ -74,6 +90,8 @@ def from_portable(
         kept |= ADEMAMIX_SETTINGS - live.keys()
 
     updates: dict[str, Any] = {}
+    if "maximize" in live:  # it sets the sign of the moments, so it goes with them
+        updates["maximize"] = bool(saved.get("maximize"))
     for key, value in saved.items():
         if key in kept:
             continue
@@ -144,6 +162,8 @@ def unflatten(flat: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     for key, value in flat.items():
         section, _, path = key.partition(".")
         name, _, field = path.rpartition(".")
+        if (section, field) == ("param_groups", GROUP_KEY):
+            continue
         sections[section].setdefault(name.removesuffix(f".{BNB_NESTED_KEY}"), {})[field] = value
     return sections["state"], sections["param_groups"]
 
@@ -152,7 +172,7 @@ def _check_same_algorithm(
     saved: Mapping[str, Any], live: Mapping[str, Any], algorithm: Algorithm
 ) -> None:
     remedy = f"Load a checkpoint of {algorithm.name}, or build the optimizer that saved this one."
-    required = {"lr", "betas", "momentum", *_NUMBERS} & live.keys()
+    required = live.keys() & (REQUIRED_SETTINGS - {"amsgrad"})
     if algorithm == ADAM and "foreach" in saved:
         required.add("amsgrad")  # all that tells torch's Adam from its RAdam
     if missing := sorted(required - saved.keys()):
@@ -161,10 +181,10 @@ def _check_same_algorithm(
         not isinstance(saved["betas"], list | tuple) or len(saved["betas"]) != len(live["betas"])
     ):
         raise ValueError(f"expected {len(live['betas'])} betas, not {saved['betas']!r}. {remedy}")
-    if (maximize := bool(saved.get("maximize"))) != bool(live.get("maximize")):
+    if saved.get("maximize") and "maximize" not in live:
         raise ValueError(
-            f"it was saved with maximize={maximize}, which sets the sign of the moments. "
-            f"Build the optimizer with maximize={maximize}."
+            "it was saved with maximize=True, which sets the sign of the moments, and this "
+            "optimizer has no such setting. Build the optimizer that saved it."
         )
     corrects = bool(saved.get("bias_correction", True))
     if algorithm == ADAM and corrects != bool(live.get("bias_correction", True)):

@@ -45,6 +45,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+def instances(kind: type) -> list[Any]:
+    """All the live objects of a class, for what a library keeps no list of. It is slow."""
+    return [value for value in gc.get_objects() if issubclass(type(value), kind)]
+
+
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
     """Our many small objects would set off a full garbage collection, which takes 0.2 s."""

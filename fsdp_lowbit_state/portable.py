@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state import param_groups, saved_state, sharding
+from fsdp_lowbit_state import param_groups, saved_state, sharding, templates
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
@@ -36,11 +36,12 @@ def state_dict(adapter: Adapter) -> dict[str, Any]:
     }
     state |= {k: copy.deepcopy(v) for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
     groups = [
-        param_groups.to_portable(group, adapter.algorithm, adapter.flags)
+        param_groups.to_state_dict(group, adapter.algorithm, adapter.flags)
         | {"params": [slot_of[param].index for param in group["params"]]}
         for group in optimizer.param_groups
     ]
-    return {"state": state, "param_groups": groups}
+    templates.mark(groups, templates.Origin(optimizer))
+    return {"state": state, "param_groups": groups} | saved_state.shard_marks(optimizer)
 
 
 @torch.no_grad()

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
-from fsdp_lowbit_state import native, param_groups, sharding
+from fsdp_lowbit_state import by_name, native, param_groups, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, MASTER, Algorithm
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.moments import Moment, PlainMoment, to_host
+
+# The key beside "state" under which a state dict says which of FSDP1's shards it holds.
+SHARD_MARKS = "flat_offsets"
 
 _RESHARD = (
     "Check that the model is the same, and give each rank the state that it saved itself; or "
@@ -45,6 +49,8 @@ class SavedState(NamedTuple):
 
 def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
     """Match ``state_dict`` to this rank's shards, or raise `InvalidStateError`."""
+    saved_groups(state_dict)
+    state_dict = by_name.in_live_order(state_dict, adapter.optimizer)
     groups = matching_groups(adapter, state_dict)
     sizes = [len(group["params"]) for group in adapter.optimizer.param_groups]
     if (saved_sizes := [len(group["params"]) for group in groups]) != sizes:
@@ -66,6 +72,7 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
             if entry and MASTER in entry.moments:
                 entry = _with_checked_master(entry, slot.param.dtype)
         entries.append((slot, entry))
+    check_shard_marks(adapter.optimizer, state_dict)
 
     claimed = {str(key) for group in groups for key in group["params"]}
     extras = {key: value for key, value in state_dict["state"].items() if str(key) not in claimed}
@@ -78,21 +85,46 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
     return SavedState(read_settings(adapter, groups), entries, extras)
 
 
+def shard_marks(optimizer: Optimizer) -> dict[str, list[int]]:
+    """What to add to a state dict. FSDP1's shards are plain tensors, often alike in shape."""
+    params = [slot.param for slot in slots(optimizer)]
+    if not any(hasattr(param, "_fsdp_flattened") for param in params):
+        return {}
+    return {SHARD_MARKS: sharding.flat_offsets(params)}
+
+
+def check_shard_marks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    if SHARD_MARKS not in state_dict or not (marks := shard_marks(optimizer)):
+        return
+    saved, live = (sorted(filter(None, x[SHARD_MARKS])) for x in (state_dict, marks))
+    if saved != live:
+        raise InvalidStateError(
+            "The state dict holds another rank's shards: they start at the elements "
+            f"{state_dict[SHARD_MARKS][:8]} of the parameters, but this rank's at "
+            f"{marks[SHARD_MARKS][:8]}. {_RESHARD}"
+        )
+
+
+def is_state_dict(value: Mapping[str, Any]) -> bool:
+    """Whether ``value`` has the outline of an optimizer's state dict."""
+    groups = value.get("param_groups")
+    return (
+        isinstance(value.get("state"), Mapping)
+        and isinstance(groups, list | tuple)
+        and all(isinstance(g, Mapping) and isinstance(g.get("params"), Sequence) for g in groups)
+    )
+
+
 def saved_groups(state_dict: Any) -> Sequence[Mapping[str, Any]]:
     """Return the groups of ``state_dict``, having checked its outline."""
     if not isinstance(state_dict, Mapping):
         raise InvalidStateError(f"Expected a state dict, but found a {type(state_dict).__name__}.")
-    groups = state_dict.get("param_groups")
-    if not (
-        isinstance(state_dict.get("state"), Mapping)
-        and isinstance(groups, list | tuple)
-        and all(isinstance(g, Mapping) and isinstance(g.get("params"), Sequence) for g in groups)
-    ):
+    if not is_state_dict(state_dict):
         raise InvalidStateError(
             "Expected an optimizer's state dict, with 'state' and a list of 'param_groups', but "
             f"found the keys {list(state_dict)[:8]}. Pass the optimizer's part of the checkpoint."
         )
-    return groups
+    return state_dict["param_groups"]
 
 
 def matching_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, Any]]:
@@ -148,7 +180,8 @@ def read_entry(
         with _remedy(_DAMAGED):
             values = native.bnb_moments(flat, saved_by, param.device)
 
-    if "foreach" in saved_group:  # torch's own Adam carries masters along, but never updates them
+    if "foreach" in saved_group and "foreach" not in live_group:
+        # torch's own Adam carries masters along, but never updates them.
         values.pop(MASTER, None)
 
     names = algorithm.moment_names(live_group)
@@ -254,7 +287,8 @@ def _peak(name: str, moment: Moment, is_second: bool) -> float:
     for _, values in moment.chunks(moment.device):
         real = torch.view_as_real(values) if values.is_complex() else values
         low, high = (float(extreme) for extreme in real.aminmax())
-        if not (math.isfinite(low) and math.isfinite(high)):
+        # A second moment that has overflowed only stops its element's updates.
+        if not (low > -math.inf and (high < math.inf or is_second)):
             raise ValueError(f"{name!r} holds NaN or infinity. {_DAMAGED}")
         if is_second and low < 0:
             raise ValueError(f"{name!r} cannot be negative, but holds {low}. {_DAMAGED}")

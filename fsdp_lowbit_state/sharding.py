@@ -5,6 +5,8 @@ already cut its parameters down to this rank's flat range.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +15,13 @@ from torch.distributed.tensor import DTensor
 # Private, but DCP places shards with the same two names, and there is no public way to ask.
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fsdp_lowbit_state.patching import instances
 
 Box = tuple[slice, ...]
+
+_flat_offsets = WeakTensorKeyDictionary()
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -44,6 +51,25 @@ def same_shard(tensor: DTensor, param: Tensor) -> bool:
     ):
         return True  # the usual case, and far quicker than finding the boxes
     return box(tensor) == box(param)
+
+
+def flat_offsets(params: Sequence[Tensor]) -> list[int]:
+    """Where this rank's range starts in each parameter that FSDP1 has cut, or else 0."""
+    unknown = [p for p in params if hasattr(p, "_fsdp_flattened") and p not in _flat_offsets]
+    # An original parameter has no link to the flat one that it is part of, so we search.
+    is_flat = all(hasattr(param, "_shard_param_infos") for param in unknown)
+    for param in unknown if is_flat else [*unknown, *instances(torch.nn.Parameter)]:
+        if hasattr(param, "_shard_param_infos"):
+            _note_offsets(param)
+    return [_flat_offsets.setdefault(p, 0) if hasattr(p, "_fsdp_flattened") else 0 for p in params]
+
+
+def _note_offsets(flat: Any) -> None:
+    starts = [info.intra_param_start_idx for info in flat._shard_param_infos]
+    for param, start in zip(flat._params or (), starts, strict=False):
+        _flat_offsets[param] = start or 0
+    offsets = (sum(flat._numels[:at]) + x for at, x in enumerate(starts) if x is not None)
+    _flat_offsets[flat] = next(offsets, sum(flat._numels))
 
 
 def describe(tensor: Tensor) -> str:

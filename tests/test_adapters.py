@@ -38,7 +38,10 @@ def test_a_registered_adapter_comes_before_a_built_in_one():
 
     register_adapter(Counted, Other)
     optimizer = make_fsdp_checkpointable(Counted([torch.zeros(1)]))
-    assert "eps" not in optimizer.state_dict()["param_groups"][0]
+    saved = optimizer.state_dict()
+    saved["param_groups"][0] |= {"eps": 0.5, "weight_decay": 0.5}
+    optimizer.load_state_dict(saved)
+    assert [optimizer.param_groups[0][key] for key in ("eps", "weight_decay")] == [1e-8, 0.5]
 
 
 def test_instances_are_not_classes():

@@ -34,7 +34,8 @@ DAMAGE = {
     "no-step": (lambda state: state.pop("step"), "'step' to be a count"),
     "nan-step": (_change("step", lambda x: x * torch.nan), "'step' to be a count"),
     "nan": (_poke("exp_avg", torch.nan), "'exp_avg' holds NaN"),
-    "infinite": (_poke("exp_avg_sq", torch.inf), "'exp_avg_sq' holds NaN or infinity"),
+    "nan-second": (_poke("exp_avg_sq", torch.nan), "'exp_avg_sq' holds NaN"),
+    "infinite": (_poke("exp_avg", torch.inf), "'exp_avg' holds NaN or infinity"),
     "negative": (_poke("exp_avg_sq", -1), "cannot be negative"),
     "bare-codes": (_change("exp_avg", lambda x: x.to(torch.uint8)), "without their scales"),
     "not-a-tensor": (_change("exp_avg", lambda x: None), "NoneType, not a tensor"),
@@ -119,7 +120,11 @@ def load_the_other_rank_s_file(name, layout, message, folder):
 
 @pytest.mark.parametrize(
     ("layout", "message"),
-    [("fsdp2", r"is the shard \[.*\], but this rank holds \["), ("fsdp1", "has the shape")],
+    [
+        ("fsdp2", r"is the shard \[.*\], but this rank holds \["),
+        ("fsdp1", "has the shape"),
+        ("fsdp1-flat", "another rank's shards"),
+    ],
 )
 @pytest.mark.parametrize("name", NAMES)
 def test_another_rank_s_shard(name, layout, message, tmp_path):

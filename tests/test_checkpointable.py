@@ -94,17 +94,15 @@ def test_portable_state_is_what_the_library_decodes(name, device):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_every_adam_has_the_same_portable_groups(name):
-    named = [("weight", *matrix())]
-    group = make_fsdp_checkpointable(OPTIMIZERS[name](named)).state_dict()["param_groups"][0]
-    assert {key: type(value) for key, value in group.items()} == {
-        "lr": torch.Tensor,
-        "betas": tuple,
-        "eps": float,
-        "weight_decay": float,
-        "amsgrad": bool,
-        "params": list,
-    }
+def test_every_adam_has_the_same_portable_settings_and_keeps_its_own_keys(name):
+    optimizer = make_fsdp_checkpointable(OPTIMIZERS[name]([("weight", *matrix())]))
+    (live,), (group,) = optimizer.param_groups, optimizer.state_dict()["param_groups"]
+    types = {"lr": torch.Tensor, "betas": tuple, "eps": float, "weight_decay": float}
+    types |= {"amsgrad": bool, "params": list}
+    assert {key: type(group[key]) for key in types} == types
+    rest = [{key: x[key] for key in x.keys() - types.keys()} for x in (group, live)]
+    assert rest[0] == rest[1]
+    assert group["param_names"] == ["weight"]
     assert group["lr"].dtype == torch.float64
 
 

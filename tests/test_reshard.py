@@ -54,9 +54,10 @@ def assert_restored(folder, index, target):
             )
             if moment.endswith("_sq"):
                 assert (restored[moment][saved[moment] > 0] > 0).all()
+    own = Run(Setup(target)).optimizer.param_groups[0]
     for saved, restored in zip(before["param_groups"], after["param_groups"], strict=True):
-        assert saved.keys() == restored.keys()
-        assert {k: type(v) for k, v in saved.items()} == {k: type(v) for k, v in restored.items()}
+        assert all(type(saved[key]) is type(restored[key]) for key in saved.keys() & own.keys())
+        assert restored.keys() - {"amsgrad"} == own.keys() - {"amsgrad"}
         assert float(restored["lr"]) == pytest.approx(float(saved["lr"]), rel=1e-7)
 
 

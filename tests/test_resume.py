@@ -120,7 +120,7 @@ def freeze_for_a_while(layout, route, folder):
     assert torch.equal(resumed.train(2).weights(), saving.train(2).weights())
 
 
-@pytest.mark.parametrize("route", ["full", "broadcast", "per-rank", "packed"])
+@pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "full", "broadcast", "per-rank", "packed"])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_a_parameter_that_was_frozen_midway_keeps_its_state(layout, route, tmp_path):
     run_ranks(2, freeze_for_a_while, layout, route, tmp_path)

@@ -10,9 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
-    get_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 
 import fsdp_lowbit_state
@@ -109,13 +107,9 @@ def _check_moves(folder):
         _assert_equal(state, _whole(run), fields[1:])
         assert [group["step"] for group in moved.optimizer.param_groups] == [2, 2]
 
-    # DCP leaves the template's masters, which are the weights of another seed.
-    moved = Run(Setup("te.fp32", "fsdp2", BF16), seed=1)
-    model, optim = get_state_dict(moved.model, moved.optimizer)
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    _saved(run, "dcp", folder / "dcp")
-    dcp.load({"model": model, "optim": optim}, checkpoint_id=folder / "dcp", planner=planner)
-    set_state_dict(moved.model, moved.optimizer, model_state_dict=model, optim_state_dict=optim)
+    # The template has masters of its own, which the checkpoint has nothing to replace with.
+    moved = Run(Setup("te.fp32", "fsdp2", BF16), seed=1).train(3)
+    ROUTES["dcp"].load(moved, _saved(run, "dcp", folder / "dcp"))
     _assert_equal(_whole(moved), weights, [MASTER])
     load_folder(moved.model, moved.train(2).optimizer, folder / "dcp", "optim")
     assert [group["step"] for group in moved.optimizer.param_groups] == [2, 2]
@@ -297,6 +291,9 @@ def _empty_and_zero_shards_train(folder):
 
 
 def _settings_and_steps(folder):
+    dcp.save({"optim": _train(*_build(bias_correction=False))[1]}, checkpoint_id=folder)
+    with pytest.raises(InvalidStateError, match="bias_correction=False"):
+        dcp.load({"optim": _build()[1]}, checkpoint_id=folder)
     (_, optimizer), (_, uncorrected) = _train(*_build(), 3), _build(bias_correction=False)
     for saving, loading in [(optimizer, uncorrected), (uncorrected, optimizer)]:
         with pytest.raises(InvalidStateError, match="bias_correction"):

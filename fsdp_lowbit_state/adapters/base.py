@@ -46,8 +46,8 @@ class Adapter(ABC):
 
     Attributes:
         algorithm: Gives the moments their portable names.
-        flags: Keys of ``param_groups`` that choose an implementation. They are not saved, and
-            an optimizer that loads keeps its own.
+        flags: Keys of ``param_groups`` that choose an implementation. An optimizer that loads
+            keeps its own.
         mixin: A class whose methods override the optimizer's, if it needs help to train.
         counts_by_group: Whether a group has one step count for all its parameters.
     """

@@ -1,6 +1,6 @@
 """torchao's 8-bit, 4-bit and fp8 Adam and AdamW."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torchao.optim.subclass_fp8 import OptimStateFp8
 
 from fsdp_lowbit_state import sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot
+from fsdp_lowbit_state.moments import FiniteMoment, Moment, PlainMoment
 from fsdp_lowbit_state.patching import Patch
 
 _QUANTIZED = (OptimState8bit, OptimState4bit, OptimStateFp8)
@@ -65,3 +66,12 @@ class TorchAOAdapter(Adapter):
         for name in self.algorithm.moment_names(slot.group):
             signed = name in self.algorithm.first_moments
             state[name] = self.optimizer._new_buffer(slot.param, signed)
+
+    def moments(self, slot: Slot) -> Mapping[str, Moment]:
+        # torchao decays a moment with `lerp`, which makes NaN of infinity.
+        return {
+            name: FiniteMoment(moment.values)
+            if isinstance(moment, PlainMoment) and name in self.algorithm.second_moments
+            else moment
+            for name, moment in super().moments(slot).items()
+        }

@@ -79,7 +79,8 @@ class _Reader:
         for parameter in parameters.values() if algorithm else ():
             parameter.scalars = {k: v for k, v in parameter.scalars.items() if v is not None}
         for group in groups:
-            if self._library and algorithm != algorithms.ADEMAMIX:
+            is_other = algorithm not in (None, algorithms.ADEMAMIX)
+            if is_other and param_groups.ADEMAMIX_SETTINGS.issubset(group):  # bitsandbytes' filler
                 for setting in param_groups.ADEMAMIX_SETTINGS:
                     group.pop(setting, None)
         return SavedOptimizer(

@@ -14,7 +14,7 @@ from accelerate.utils.modeling import is_peft_model
 from torch import nn
 from torch.distributed.fsdp import StateDictType
 
-from fsdp_lowbit_state.attach import adapter_of, unwrap
+from fsdp_lowbit_state.attach import is_protected, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
@@ -25,7 +25,7 @@ from fsdp_lowbit_state.patching import Patch, replaced
 
 
 def is_ours(optimizer: Any) -> bool:
-    return adapter_of(optimizer) is not None or packed.is_wanted([optimizer])
+    return is_protected(optimizer)
 
 
 def uses_ours(accelerator: Any) -> bool:
@@ -168,7 +168,7 @@ def _load_fsdp_optimizer(
             if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each
                 api.load(folder, model, optimizers, weights="none")
             return
-    if adapter_of(optimizer) is None:
+    if not is_protected(optimizer):
         where = (input_dir, optimizer_index, adapter_only)
         return original(fsdp_plugin, accelerator, optimizer, model, *where, *args, **kwargs)
 

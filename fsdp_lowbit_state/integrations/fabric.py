@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.attach import is_protected
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
@@ -65,7 +65,7 @@ class _LowBit(Strategy):
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, strict, *args, **kwargs)
 
-        ours = {key: value for key, value in state.items() if adapter_of(value)}
+        ours = {key: value for key, value in state.items() if is_protected(value)}
         rest = {key: value for key, value in state.items() if key not in ours}
         with failing_together():
             remainder = super().load_checkpoint(path, rest, strict, *args, **kwargs)

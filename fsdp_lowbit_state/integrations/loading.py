@@ -6,7 +6,6 @@ nothing in it for this optimizer.
 
 import os
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,18 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_lowbit_state import names, saved_state
+from fsdp_lowbit_state import full_state, names, placeholders, saved_state
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.files import PathLike
-from fsdp_lowbit_state.torch_patches import thawed
+from fsdp_lowbit_state.templates import Origin
 
 
 def read_file(path: PathLike) -> Any:
@@ -100,69 +95,90 @@ def load_sharded(model: nn.Module, optimizer: Any, state_dict: Any) -> None:
 
 
 def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) -> None:
-    """Load what a DCP folder holds under ``key``."""
+    """Load what a DCP folder holds under ``key``. The template is made from its metadata."""
     optimizer = unwrap(optimizer)
+    index = names.Index(names.of_parameters(model))
     with failing_together():
-        groups, fields = _outline(Path(folder), key)
-    saved = {names.canonical(name) for name in fields}
-    names_of = {
-        p: map(names.canonical, own) for p, own in names.of_parameters(model, optimizer).items()
-    }
-    with thawed(optimizer, names_of, saved):
-        options = StateDictOptions(cpu_offload=True)
-        template: Any = get_optimizer_state_dict(model, optimizer, options=options)["state"]
+        groups, entries = _outline(Path(folder), key)
+        _check_fields(optimizer, index, groups, entries, folder)
+    params = {name: index.params[own] for name in entries if (own := index.find(name))}
+    full_state.allocate_if_needed(
+        optimizer,
+        (
+            (param, path[0], item.size)
+            for name, param in params.items()
+            for path, item in entries[name].items()
+            if isinstance(item, dcp.TensorStorageMetadata)
+        ),
+    )
     with failing_together():
-        live = {names.canonical(name): entry for name, entry in template.items()}
-        state = {name: live.get(names.canonical(name), {}) for name in fields}
-        for name, entry in state.items():
-            if MASTER not in fields[name]:
-                entry.pop(MASTER, None)
-            if missing := sorted(entry.keys() - fields[name]):
+        maker, state = placeholders.Entries(Origin(optimizer, model)), {}
+        for name, items in entries.items():
+            if own := index.find(name):
+                state[name] = maker.make(own, params[name], items)
+            else:  # a key of the optimizer's own, or another parameter, which is refused below
+                state |= placeholders.tree({(name,): items[()]}) if () in items else {name: {}}
+    # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
+    parts = ({"param_groups": groups}, {"state": state})
+    for part in parts:
+        dcp.load({key: part}, checkpoint_id=folder)
+    load_sharded(model, optimizer, parts[0] | parts[1])
+
+
+def _outline(folder: Path, key: str) -> tuple[Any, dict[str, placeholders.Items]]:
+    """Return a template of the saved groups, and what is saved for each parameter."""
+    if not (folder / ".metadata").is_file():
+        raise InvalidStateError(f"{str(folder)!r} is not a finished DCP checkpoint.")
+    saved = placeholders.under((key,), dcp.FileSystemReader(folder).read_metadata())
+    groups = placeholders.tree({p: x for p, x in saved.items() if p[0] == "param_groups"})
+    if not groups:
+        raise InvalidStateError(f"{str(folder)!r} holds no optimizer under the key {key!r}.")
+    return groups["param_groups"], placeholders.section(saved, "state")
+
+
+def _check_fields(
+    optimizer: Any,
+    index: names.Index,
+    groups: Any,
+    entries: Mapping[str, placeholders.Items],
+    folder: PathLike,
+) -> None:
+    """Refuse the folder of another algorithm before anything is read."""
+    if (adapter := adapter_of(optimizer)) is None:
+        expected = optimizer.defaults.keys() & optimizer.param_groups[0].keys()
+        if missing := sorted({key for group in groups or () for key in expected - group.keys()}):
+            raise InvalidStateError(
+                f"{os.fspath(folder)!r} lacks the settings {missing}, so it was not saved by "
+                f"{type(optimizer).__name__}. Resume with the optimizer that saved it."
+            )
+        return
+    saved = index.rekey(entries)
+    for slot in slots(optimizer):
+        expected = {"step", *adapter.algorithm.moment_names(slot.group)} - {MASTER}
+        for name in saved.keys() & index.keys[slot.param]:
+            fields = {path[0] for path in saved[name] if path}
+            if missing := sorted(expected - fields):
                 raise InvalidStateError(
-                    f"{os.fspath(folder)!r} has {sorted(fields[name])} for parameter {name!r}, but "
+                    f"{os.fspath(folder)!r} has {sorted(fields)} for parameter {name!r}, but "
                     f"not {missing}. It was saved by another algorithm, or by FusedAdam or "
                     "bitsandbytes without this package. Resume with the optimizer that saved it, "
                     "or see what `fsdp-lowbit-state convert --to dcp` makes of it."
                 )
-    # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
-    for part in ({"param_groups": groups}, {"state": state}):
-        dcp.load({key: part}, checkpoint_id=folder)
-    load_sharded(model, optimizer, {"state": state, "param_groups": groups})
-
-
-def _outline(folder: Path, key: str) -> tuple[list[dict[str, Any]], dict[str, set[str]]]:
-    """Return a template of the saved groups, and the fields that are saved for each parameter."""
-    if not (folder / ".metadata").is_file():
-        raise InvalidStateError(f"{str(folder)!r} is not a finished DCP checkpoint.")
-    metadata = dcp.FileSystemReader(folder).read_metadata()
-    groups: dict[int, dict[str, Any]] = defaultdict(dict)
-    fields: dict[str, set[str]] = defaultdict(set)
-    for flat_key, item in metadata.state_dict_metadata.items():
-        match metadata.planner_data[flat_key]:
-            case (root, "state", name, field, *_) if root == key:
-                fields[name].add(field)
-            case (root, "param_groups", index, setting) if root == key:
-                groups[index][setting] = None
-                if isinstance(item, dcp.TensorStorageMetadata):
-                    dtype = item.properties.dtype
-                    groups[index][setting] = torch.empty(item.size, dtype=dtype, device="cpu")
-    if not groups:
-        raise InvalidStateError(f"{str(folder)!r} holds no optimizer under the key {key!r}.")
-    return [groups[index] for index in sorted(groups)], fields
 
 
 def _for_model(model: nn.Module, optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Key ``state_dict`` by this model's names, and check that both have the same parameters."""
     live = names.of_parameters(model, optimizer)
+    index = names.Index(names.of_parameters(model))
     saved = [key for group in state_dict["param_groups"] for key in group["params"]]
     if all(isinstance(key, int) for key in saved):
         name_of = _by_number(model, optimizer, state_dict["param_groups"], live)
     else:
-        spelling = {names.canonical(name): name for aliases in live.values() for name in aliases}
-        name_of = {key: spelling.get(names.canonical(key), key) for key in saved}
+        name_of = {key: index.find(key) or key for key in saved}
 
-    known = {name for aliases in live.values() for name in aliases}
-    unknown = [name_of.get(k, k) for k in state_dict["state"] if name_of.get(k) not in known]
+    held = {key for param in live for key in index.keys[param]}
+    entries = {k: x for k, x in state_dict["state"].items() if isinstance(x, Mapping)}
+    unknown = [name_of.get(key, key) for key in entries if name_of.get(key) not in held]
     listed = set(name_of.values())
     absent = [own[0] for p, own in live.items() if p.requires_grad and listed.isdisjoint(own)]
     if unknown or absent:
@@ -171,12 +187,8 @@ def _for_model(model: nn.Module, optimizer: Any, state_dict: Mapping[str, Any]) 
             f"{unknown[:5]}, which the optimizer does not hold (at most five of each are shown). "
             "Build the model and the optimizer as they were when it was saved."
         )
-    # A trainable parameter that is listed but has no state had not had a gradient.
-    state: dict[str, Any] = {
-        name: {} for p, own in live.items() if p.requires_grad for name in listed & {*own}
-    }
     return {
-        "state": state | {name_of[key]: entry for key, entry in state_dict["state"].items()},
+        "state": {name_of.get(key, key): entry for key, entry in state_dict["state"].items()},
         "param_groups": [
             {**group, "params": [name_of[key] for key in group["params"]]}
             for group in state_dict["param_groups"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_lowbit_state import param_groups, portable, saved_state, sharding
+from fsdp_lowbit_state import ordinary, param_groups, portable, saved_state, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import MASTER, Algorithm
 from fsdp_lowbit_state.attach import Checkpointable, adapter_of, unwrap
@@ -160,7 +160,7 @@ def access_to(optimizer: Any) -> Access:
             f"{definer.__name__} has a state_dict of its own, whose additions would be lost. Move "
             "them to extra, or save it with torch.distributed.checkpoint."
         )
-    if inner._optimizer_state_dict_post_hooks:
+    if {*inner._optimizer_state_dict_post_hooks.values()} - {ordinary.after_save}:
         warnings.warn(
             "A packed checkpoint does not run the optimizer's state-dict hooks.", stacklevel=1
         )

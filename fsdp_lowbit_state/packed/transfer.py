@@ -11,9 +11,11 @@ from torch import Tensor
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.moments import (
     CPU_CHUNK,
+    FiniteMoment,
     Moment,
     PlainMoment,
     QuantizedMoment,
+    Saturated,
     norm_of,
     whole_blocks,
 )
@@ -76,7 +78,17 @@ def raw_copies(
                 functools.partial(source.file.read_into, key, at + n, out[n : n + SLICE_BYTES])
                 for n in range(0, len(out), SLICE_BYTES)
             ]
-    return tasks
+    return (
+        [functools.partial(_then_saturate, tasks, target)]
+        if isinstance(target, FiniteMoment)
+        else tasks
+    )
+
+
+def _then_saturate(copies: Sequence[Callable[[], None]], target: FiniteMoment) -> None:
+    for copy in copies:
+        copy()
+    target.fill(PlainMoment(target.values))
 
 
 def _same_shard(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
@@ -119,12 +131,14 @@ def convert(
     error = norm = 0.0
     for start, part in _parts(target):
         values = _assemble(wanted, field, start, start + part.shape.numel(), dtype)
-        if isinstance(part, PlainMoment) and part.values.dtype == dtype:
+        if type(part) is PlainMoment and part.values.dtype == dtype:
             part.values.copy_(values.view(part.shape))
             continue
         # A moment that could not be cut stays on the host, and visits the device in chunks.
-        source = PlainMoment(values if part is target else values.to(part.device))
-        for _, chunk in source.chunks(source.device):
+        source: Moment = PlainMoment(values if part is target else values.to(part.device))
+        # The error is measured without infinity, which only second moments and weights may hold.
+        finite = Saturated(source) if keep_positive else source
+        for _, chunk in finite.chunks(source.device):
             size = norm_of(chunk)
             if not size < math.inf:
                 if field != records.VALUES:  # a weight may well be a mask of infinities
@@ -133,8 +147,9 @@ def convert(
                 size = norm_of(chunk.nan_to_num(0, 0, 0))
             norm += size**2
         part.fill(source, keep_positive=keep_positive)
-        for at, chunk in source.chunks(part.device):
-            change = part.read(at, at + len(chunk)).to(part.device, dtype) - chunk.to(part.device)
+        filled = Saturated(part) if keep_positive else part
+        for at, chunk in finite.chunks(part.device):
+            change = filled.read(at, at + len(chunk)).to(part.device, dtype) - chunk.to(part.device)
             error += norm_of(change.nan_to_num_(0, math.inf, math.inf)) ** 2
     return math.sqrt(error / norm) if error else 0.0
 
@@ -144,7 +159,7 @@ def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:
     numel = target.shape.numel()
     if isinstance(target, PlainMoment) and target.values.is_contiguous():
         for start in range(0, numel, CPU_CHUNK):
-            yield start, PlainMoment(target.values.detach().view(-1)[start : start + CPU_CHUNK])
+            yield start, type(target)(target.values.detach().view(-1)[start : start + CPU_CHUNK])
     elif isinstance(target, QuantizedMoment) and target.codes.is_contiguous():
         codec = target.codec
         size = whole_blocks(CPU_CHUNK, codec)

@@ -132,7 +132,9 @@ def _bad_values(optimizer: SavedOptimizer, ranges: dict[SavedTensor, _Range]) ->
     for name, parameter in optimizer.parameters.items():
         read = {field: x for field, x in parameter.moments.items() if x in ranges}
         for field, moment in read.items():
-            if not _is_finite(*ranges[moment]):
+            low, high = ranges[moment]
+            # A second moment that has overflowed only stops its element's updates.
+            if not _is_finite(low, 0 if field in algorithm.second_moments else high):
                 yield Problem(f"{field!r} holds NaN or infinity", _DIVERGED, (name,))
         if parameter.weight in ranges and not _is_finite(*ranges[parameter.weight]):
             yield _BAD_WEIGHTS.about(name)

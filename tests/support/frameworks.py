@@ -207,6 +207,8 @@ def _accelerate(job, folder, save, resume, result):
 
 TRAINER_NAMES = {
     "torch.AdamW": "adamw_torch",
+    "torch.RMSprop": "rmsprop",
+    "schedulefree.AdamW": "schedule_free_adamw",
     "ao.AdamW8bit": "adamw_torch_8bit",
     "ao.AdamW4bit": "adamw_torch_4bit",
     "bnb.AdamW8bit": "adamw_bnb_8bit",

@@ -92,6 +92,7 @@ ORDINARY = {
     "torch.SGD": torch.optim.SGD,
     "torch.SGD-momentum": partial(torch.optim.SGD, momentum=0.9),
     "torch.NAdam": torch.optim.NAdam,
+    "torch.RMSprop": torch.optim.RMSprop,
 }
 
 # One for each way of storing moments, and the control.

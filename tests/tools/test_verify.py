@@ -90,7 +90,7 @@ def state_dict(name="torch.AdamW"):
     ("name", "damage", "text"),
     [
         ("torch.AdamW", lambda s: s["exp_avg"][0, 0].fill_(torch.nan), "'exp_avg' holds NaN"),
-        ("torch.AdamW", lambda s: s["exp_avg_sq"][3, 0].fill_(torch.inf), "'exp_avg_sq' holds"),
+        ("torch.AdamW", lambda s: s["exp_avg_sq"][3, 0].fill_(torch.nan), "'exp_avg_sq' holds"),
         ("torch.AdamW", lambda s: s["exp_avg_sq"][0, 0].fill_(-1e-9), "cannot be negative"),
         ("torch.AdamW", lambda s: s.pop("exp_avg_sq"), "'exp_avg_sq' is missing"),
         ("torch.AdamW", lambda s: s.pop("step"), "step is missing"),

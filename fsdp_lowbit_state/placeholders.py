@@ -1,0 +1,121 @@
+"""Empty tensors for ``dcp.load`` to fill, made from a checkpoint's metadata. None communicates."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
+from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_lowbit_state import names, sharding
+from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.templates import Origin
+
+Path = tuple[Any, ...]
+Items = Mapping[Path, Any]  # DCP's metadata for each value of a tree, by its path in that tree
+
+
+def tree(items: Items) -> dict[Any, Any]:
+    """A tree with the saved paths, in which tensors are whole and on the host."""
+    root: dict[Any, Any] = {}
+    for path, item in items.items():
+        set_element(root, path, _whole(item))
+    return root
+
+
+def _whole(item: Any) -> Tensor | None:
+    if not isinstance(item, TensorStorageMetadata):
+        return None
+    return torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
+
+
+class Entries:
+    """Makes the entries of one optimizer's parameters, sharded as its state dict would be."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._has_adapter = adapter_of(origin.optimizer) is not None
+
+    def make(self, name: str, param: Tensor, items: Items) -> dict[Any, Any]:
+        entry: dict[Any, Any] = {}
+        for path, item in items.items():
+            is_shaped = isinstance(item, TensorStorageMetadata) and len(item.size) > 0
+            set_element(
+                entry, path, self._shard(name, param, path, item) if is_shaped else _whole(item)
+            )
+        return entry
+
+    @functools.cached_property
+    def _units(self) -> dict[str, Any]:
+        model = self._origin.model
+        units = {} if model is None else _get_fqn_to_fsdp_param_info(model)
+        return {names.without_inner_wrappers(name): unit.state for name, unit in units.items()}
+
+    def _shard(self, name: str, param: Tensor, path: Path, item: TensorStorageMetadata) -> Any:
+        dtype = item.properties.dtype
+        if self._has_adapter and dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, torch.float32)  # torchao's claim their weights'
+        like = (
+            None if self._origin.is_full else layout(self._origin.optimizer, param, path, item.size)
+        )
+        if isinstance(like, DTensor):
+            shard = torch.empty(like.to_local().shape, dtype=dtype, device="cpu")
+            return sharding.sharded_like(like, shard)
+        if (
+            like is None
+            and isinstance(param, DTensor)
+            and len(item.chunks) > 1
+            and not self._origin.is_full
+        ):
+            raise InvalidStateError(
+                f"{path[0]!r} of parameter {name!r} was saved in shards, with the shape "
+                f"{list(item.size)}, and the optimizer has no state that shows how to shard it. "
+                "Take the template from get_state_dict, or after a first step."
+            )
+
+        fsdp = None if self._origin.is_full else self._units.get(name)
+        if fsdp is None or fsdp.sharding_strategy == ShardingStrategy.NO_SHARD:
+            return torch.empty(item.size, dtype=dtype, device="cpu")
+        # As FSDP1 cuts its sharded state dicts. Only this rank's chunk is allocated.
+        whole = torch.empty((), dtype=dtype, device=fsdp.compute_device).expand(item.size)
+        place = (fsdp.rank, fsdp.world_size, fsdp._device_handle.device_count(), fsdp.process_group)
+        return _create_chunk_sharded_tensor(whole, *place).cpu()
+
+
+def layout(optimizer: Any, param: Tensor, path: Path, shape: torch.Size) -> Tensor | None:
+    """A live tensor that is sharded as this saved one must be: its successor, or the parameter."""
+    live = optimizer.state.get(param, {})
+    for key in path:
+        if isinstance(live, list | tuple):
+            live = dict(enumerate(live))
+        live = live.get(key) if isinstance(live, Mapping) else None
+    candidates = [param] if adapter_of(optimizer) else [live, param]
+    return next((x for x in candidates if isinstance(x, Tensor) and x.shape == shape), None)
+
+
+def under(root: Path, metadata: Metadata) -> Items:
+    """What a checkpoint holds under ``root``, by the rest of each path."""
+    start, depth = [str(part) for part in root], len(root)
+    return {
+        tuple(path[depth:]): metadata.state_dict_metadata[key]
+        for key, path in metadata.planner_data.items()
+        if len(path) > depth
+        and [str(part) for part in path[:depth]] == start
+        and key in metadata.state_dict_metadata
+    }
+
+
+def section(items: Items, key: str) -> dict[Any, Items]:
+    """The items of each parameter in ``state``, or of each group in ``param_groups``."""
+    found: dict[Any, dict[Path, Any]] = {}
+    for path, item in items.items():
+        if path[0] == key and len(path) > 1:
+            found.setdefault(path[1], {})[path[2:]] = item
+    return dict(found)
