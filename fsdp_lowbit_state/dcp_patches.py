@@ -254,10 +254,10 @@ def _create_global_plan(
     return original(self, global_plan)
 
 
-def _load_state_dict(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def raising_refusals(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Raise our refusals as they are. DCP's wrapper around them is not even an ``Exception``."""
     try:
-        original(*args, **kwargs)
+        return original(*args, **kwargs)
     except CheckpointException as wrapper:
         for error, _ in wrapper.failures.values():
             if isinstance(error, InvalidStateError):
@@ -269,5 +269,5 @@ PATCHES = (
     Patch(DefaultLoadPlanner, "set_up_planner", _set_up_planner),
     Patch(DefaultLoadPlanner, "create_local_plan", _create_local_plan),
     Patch(DefaultLoadPlanner, "create_global_plan", _create_global_plan),
-    Patch(state_dict_loader, "_load_state_dict", _load_state_dict),
+    Patch(state_dict_loader, "_load_state_dict", raising_refusals),
 )

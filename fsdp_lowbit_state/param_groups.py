@@ -33,6 +33,8 @@ REQUIRED_SETTINGS = frozenset({"lr", "betas", "momentum", "eps", "weight_decay",
 IMPLIED_SETTINGS = {"maximize": False, "bias_correction": True}
 # In a flattened state dict, the name of the first parameter in each parameter's group.
 GROUP_KEY = "group_of"
+# Set on the way through a load, for a group whose masters FusedAdam saved by itself.
+NATIVE_MASTERS_KEY = "has_native_masters"
 
 # Floats in some libraries and tensors in others. DCP fills a tensor in a template from either,
 # and float64 holds either exactly. A tensor also makes DCP store each setting under its own key,
@@ -83,7 +85,7 @@ def from_portable(
         ValueError: The settings are damaged, or are those of another algorithm.
     """
     _check_same_algorithm(saved, live, algorithm)
-    kept = {"amsgrad", "maximize"} | flags | _NEVER_SAVED
+    kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | _NEVER_SAVED
     if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam's, which has its step here
         kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):

@@ -52,6 +52,8 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
     param_groups.update(optimizer.param_groups, saved.settings)
     for slot, entry in saved.entries:
         restore(adapter, slot, entry)
+        if entry and MASTER in entry.moments and saved.native_masters[slot.group_index]:
+            adapter.doubt_master(slot)
     for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
         del optimizer.state[key]
     optimizer.state.update(saved.extras)
@@ -68,6 +70,11 @@ def whole_state_dict(
     """
     groups = saved_state.matching_groups(adapter, state_dict)
     state = dict(state_dict["state"])
+    by_text, note = (
+        {str(key): x for key, x in state.items()},
+        {param_groups.NATIVE_MASTERS_KEY: True},
+    )
+    groups = [{**x, **note} if saved_state.has_native_masters(x, by_text) else x for x in groups]
     for group, live_group in zip(groups, adapter.optimizer.param_groups, strict=True):
         for name in group["params"]:
             if name not in state or name not in shapes:

@@ -45,6 +45,7 @@ class SavedState(NamedTuple):
     settings: list[dict[str, Any]]  # the updates for each group
     entries: list[tuple[Slot, Entry | None]]  # None for a parameter that has no state yet
     extras: dict[Any, Any]  # what the user keeps in `optimizer.state` under keys of their own
+    native_masters: list[bool]  # for each group: see `has_native_masters`
 
 
 def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
@@ -82,7 +83,15 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
                 f"The state of parameter {key!r} would be lost, since it is in none of the saved "
                 f"groups. {_RESHARD}"
             )
-    return SavedState(read_settings(adapter, groups), entries, extras)
+    native_masters = [has_native_masters(group, state) for group in groups]
+    return SavedState(read_settings(adapter, groups), entries, extras, native_masters)
+
+
+def has_native_masters(group: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
+    """Whether FusedAdam saved a group's masters by itself, when its entries have no ``step``."""
+    entries = [x for key in group["params"] if isinstance(x := state.get(str(key)), Mapping)]
+    is_native = any(MASTER in entry and "step" not in entry for entry in entries)
+    return is_native or param_groups.NATIVE_MASTERS_KEY in group
 
 
 def shard_marks(optimizer: Optimizer) -> dict[str, list[int]]:

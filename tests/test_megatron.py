@@ -85,6 +85,7 @@ def check_masters_of_the_other_kind_are_refused(folder):
         ("a", "fully_reshardable", BF16, REMAINDERS, "whole master weights"),
         ("b", "fully_reshardable", REMAINDERS, {}, "remainders"),
         ("c", "dp_reshardable", REMAINDERS, BF16, "remainders"),
+        ("d", "dp_reshardable", BF16, REMAINDERS, "whole master weights"),
     ]:
         saved(folder / name, layout, written)
         with pytest.raises(InvalidStateError, match=f"The checkpoint holds {found}"):
@@ -100,7 +101,10 @@ def check_padded_buckets(folder):
     assert "do not match the model's" in tools.verify(folder / "stock").problems[0].what
 
     fsdp_lowbit_state.enable()
+    with pytest.raises(InvalidStateError, match="elements out of place"):
+        resumed(folder / "stock", *case)
     job.save(folder / "mended", case[0])
+    assert_identical(resumed(folder / "mended", *case), job)
     fsdp_lowbit_state.disable()  # the files are Megatron's own
     assert_identical(resumed(folder / "mended", *case), job)
     assert tools.verify(folder / "mended").problems == []

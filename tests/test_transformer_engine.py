@@ -229,6 +229,25 @@ def _the_master_of_an_fp32_parameter_is_the_parameter(folder):
     assert torch.equal(_state(optimizer)[MASTER], model[0])
 
 
+def _masters_that_fused_adam_never_updated_are_refused(folder):
+    for dtype in (FP32, BF16):
+        model, bare = _train(*_build(wrap=False, dtype=dtype, master_weights=True, lr=0.1), 3)
+        for options in (REMAINDERS, {"master_weights": True, "master_weight_dtype": FP16}):
+            other, loading = _build(1, **options)
+            through_rank_0 = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+            set_optimizer_state_dict(other, loading, bare.state_dict(), options=through_rank_0)
+            other.load_state_dict(model.state_dict())
+            if dtype == FP32:
+                with pytest.raises(InvalidStateError, match="never updated these masters"):
+                    _train(other, loading)
+                assert torch.equal(other[0], model[0].to(BF16))
+                saved = bare.state_dict()
+                del saved["state"][0][MASTER]
+                loading.load_state_dict(saved)
+            _train(other, loading)
+            assert (other[0] - model[0]).abs().max() < 0.2
+
+
 def _scales_are_recovered(folder):
     for dtype in (FP16, FP8):
         options = {"exp_avg_dtype": dtype, "exp_avg_sq_dtype": dtype}
@@ -337,6 +356,7 @@ def _check_on_one_rank(folder):
         _a_master_that_the_user_sets_is_kept,
         _masters_that_plain_adamw_has_carried_along_are_passed_over,
         _the_master_of_an_fp32_parameter_is_the_parameter,
+        _masters_that_fused_adam_never_updated_are_refused,
         _scales_are_recovered,
         _second_moments_are_not_rounded_to_zero,
         _native_state_loads_unchanged,

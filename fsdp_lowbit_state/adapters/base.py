@@ -77,6 +77,9 @@ class Adapter(ABC):
         """Make the new master equal to the weights, which may be loaded until the next step."""
         raise NotImplementedError("an algorithm that has masters needs this")
 
+    def doubt_master(self, slot: Slot) -> None:  # noqa: B027
+        """Note that the loaded master may be one that the library saved, but never updated."""
+
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         """View the live moments by portable name. Raise ``ValueError`` on unknown state."""
         return {

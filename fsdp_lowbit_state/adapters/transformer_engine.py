@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state import algorithms, native, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import MASTER
+from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.moments import Moment, PlainMoment, ScaledMoment, writable_flat
 
 # For each parameter, the high halves of its master on the host, or None to take the weights.
@@ -66,6 +67,7 @@ class _AnyShard:
     """Lets shards train that are empty, or whose gradient is zero, as sharding makes common."""
 
     _unsettled: _Unsettled
+    _doubted: dict[Tensor, str | int]
 
     def _apply_scale(self, name: str, unscaled: Tensor, scaled: Any, scale: Tensor) -> None:
         if unscaled.numel() == 0:  # which has no maximum
@@ -77,6 +79,7 @@ class _AnyShard:
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         if state_name == MASTER:  # the caller's master replaces the loaded one
             self._unsettled.pop(param, None)
+            self._doubted.pop(param, None)
         super().set_scaled_state(param, state_name, unscaled_state)  # type: ignore[misc]
 
 
@@ -96,7 +99,7 @@ class FusedAdamAdapter(Adapter):
         if self.optimizer.master_weights:
             self.algorithm = algorithms.ADAM_WITH_MASTERS
         if not hasattr(optimizer, "_unsettled"):
-            self.optimizer._unsettled = {}
+            self.optimizer._unsettled, self.optimizer._doubted = {}, {}
             optimizer.register_step_pre_hook(_settle)
         self._unsettled: _Unsettled = self.optimizer._unsettled
         self._steps: dict[int, int] = {}  # the highest that this load has given each group
@@ -112,6 +115,7 @@ class FusedAdamAdapter(Adapter):
     def clear(self, slot: Slot) -> None:
         super().clear(slot)
         self._unsettled.pop(slot.param, None)
+        self.optimizer._doubted.pop(slot.param, None)
         self.set_step(slot, 0)
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
@@ -127,6 +131,11 @@ class FusedAdamAdapter(Adapter):
         if not isinstance(master := _stored(self.optimizer, slot.param, MASTER), _SplitMaster):
             master.fill(_Weights(slot.param))
             self._unsettled[slot.param] = None
+
+    def doubt_master(self, slot: Slot) -> None:
+        # FusedAdam gives an fp32 parameter a master, and leaves it at the initial weights.
+        if slot.param.dtype != torch.float32:
+            self.optimizer._doubted[slot.param] = slot.name
 
     def get_step(self, slot: Slot) -> float:
         return float(slot.group.get("step", 0))
@@ -162,9 +171,26 @@ def _stored(optimizer: Any, param: Tensor, name: str) -> Moment:
     return native.tensor_moment(shard)
 
 
+def _rounds_to(master: Moment, weights: Moment) -> bool:
+    """Within a bf16 step of each weight, and an fp16 master's resolution near zero."""
+    return all(
+        torch.allclose(master.read(at, at + len(x)), x, 2**-7, 2**-12 * float(x.abs().max()))
+        for at, x in weights.chunks(weights.device)
+    )
+
+
 @torch.no_grad()
 def _settle(optimizer: Any, args: Any, kwargs: Any) -> None:
     """See Note [Masters wait for the first step]. A frozen parameter waits until it is thawed."""
+    for param in [param for param in optimizer._doubted if param.requires_grad]:
+        if not _rounds_to(_stored(optimizer, param, MASTER), _Weights(param)):
+            raise InvalidStateError(
+                f"The loaded master weights of parameter {optimizer._doubted[param]!r} are not the "
+                "model's weights, which this step would overwrite. Load the model from the same "
+                "checkpoint. If its parameters were fp32, FusedAdam never updated these masters: "
+                f"delete {MASTER!r} from the saved state, and load it again."
+            )
+        del optimizer._doubted[param]
     for param in [param for param in optimizer._unsettled if param.requires_grad]:
         high = optimizer._unsettled.pop(param)
         if not optimizer.state.get(param):

@@ -5,15 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreLoadPlanner,
+    TorchDistLoadShardedStrategy,
+)
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.package_info import VERSION
 from torch import Tensor
 
+from fsdp_lowbit_state.dcp_patches import raising_refusals
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.patching import Patch, replaced
 
 # Whole numbers that exceed every weight by this much are remainders, which reach 32,768.
 _FAR_FROM_WEIGHTS = 256
+# A shifted master is recognised by this many of its first elements, among this many weights.
+_PROBE, _FARTHEST_SHIFT = 32, 1 << 18
 
 
 def _set_state(
@@ -30,7 +37,7 @@ def _checked_master(optimizer: DistributedOptimizer, param: Tensor, master: Tens
     """Return ``master`` as the optimizer keeps it, or refuse it if it is of the other kind.
 
     `fully_reshardable` saves int16 remainders as fp32, and up to 0.21 does not cast them back.
-    Nothing in a checkpoint says which kind it holds, so only the values can.
+    Nothing in such a checkpoint says which kind it holds, so only the values can.
     """
     if not master.is_floating_point():
         return master
@@ -39,19 +46,67 @@ def _checked_master(optimizer: DistributedOptimizer, param: Tensor, master: Tens
     keeps_remainders = getattr(optimizer.optimizer, "store_param_remainders", False)
     if keeps_remainders and param.dtype == torch.bfloat16:
         if not is_whole:
-            raise _other_kind(param, "whole master weights", "remainders", setting=False)
+            raise _other_kind(_describe(param), has_remainders=False)
         return remainders
     if is_whole and master.abs().max() > param.abs().max().item() + _FAR_FROM_WEIGHTS:
-        raise _other_kind(param, "remainders", "whole master weights", setting=True)
+        raise _other_kind(_describe(param), has_remainders=True)
     return master
 
 
-def _other_kind(param: Tensor, found: str, expected: str, *, setting: bool) -> InvalidStateError:
+def _plan_load(original: Callable[..., Any], self: MCoreLoadPlanner) -> Any:
+    """Refuse the other kind of master in `dp_reshardable`, which the read would silently cast."""
+    for tensor in self.shapes_validation_sharded_tensors:
+        saved = self.metadata.state_dict_metadata.get(tensor.key)
+        if saved and ".gbuf_idx_" in tensor.key and tensor.key.endswith(".param"):
+            has_remainders = saved.properties.dtype == torch.int16
+            if has_remainders != (tensor.dtype == torch.int16):
+                raise _other_kind(repr(tensor.key), has_remainders=has_remainders)
+    return original(self)
+
+
+def _describe(param: Tensor) -> str:
+    return f"a parameter of shape {tuple(param.shape)}"
+
+
+def _other_kind(where: str, *, has_remainders: bool) -> InvalidStateError:
+    kinds = ("remainders", "whole master weights")
+    found, expected = kinds if has_remainders else reversed(kinds)
     return InvalidStateError(
-        f"The checkpoint holds {found} for a parameter of shape {tuple(param.shape)}, but the "
-        f"optimizer keeps {expected}. Resume with use_precision_aware_optimizer=True and "
-        f"store_param_remainders={setting} in its OptimizerConfig."
+        f"The checkpoint holds {found} for {where}, but the optimizer keeps {expected}. Resume "
+        f"with use_precision_aware_optimizer=True and store_param_remainders={has_remainders} in "
+        "its OptimizerConfig."
     )
+
+
+def _load_parameters(
+    original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[Any, Any]
+) -> None:
+    """Refuse what was saved with the fault that `_cut_into_parameters` avoids."""
+    params = (param for buffer in self.buffers for param in buffer.param_index_map)
+    for index, param in enumerate(params):
+        entry = state_dict.get(index, {})
+        if shift := _shift(entry.get("param", entry.get("fp32_param")), param):
+            raise InvalidStateError(
+                f"The master weights and the moments of {_describe(param)} were saved {shift} "
+                "elements out of place, as Megatron-Core before 0.20.1 does if a bucket ends in "
+                "padding. Resume from the model's weights alone, or from a checkpoint that was "
+                "saved after fsdp_lowbit_state.enable()."
+            )
+    original(self, state_dict)
+
+
+@torch.no_grad()
+def _shift(master: Tensor | None, param: Tensor) -> int:
+    """How far into the weights ``master`` really begins. 0 also if it is not found there."""
+    if master is None or type(param.data) is not Tensor or param.dim() < 2:
+        return 0  # quantized weights are too coarse to tell, and a vector's too alike
+    probe, weights = master.flatten()[:_PROBE].float(), param.flatten()[:_FARTHEST_SHIFT]
+    if len(probe) < _PROBE or not probe.any():
+        return 0
+    windows = weights.to(probe.device, torch.float32).unfold(0, _PROBE, 1)
+    if torch.allclose(windows[0], probe, rtol=2**-7):
+        return 0
+    return int(torch.isclose(windows, probe, rtol=2**-7).all(1).int().argmax())
 
 
 def _cut_into_parameters(
@@ -77,13 +132,18 @@ def _unpadded_ranges(buffer: Any) -> dict[Tensor, tuple[int, int, int]]:
     }
 
 
-_FIXES: dict[str, Callable[..., Any]] = {"_set_main_param_and_optimizer_states": _set_state}
+_FIXES: list[tuple[type, str, Callable[..., Any]]] = [
+    (DistributedOptimizer, "_set_main_param_and_optimizer_states", _set_state),
+    (DistributedOptimizer, "load_parameter_state_from_fully_reshardable", _load_parameters),
+    (MCoreLoadPlanner, "create_local_plan", _plan_load),
+    (TorchDistLoadShardedStrategy, "load", raising_refusals),
+]
 if VERSION[:3] < (0, 20, 1):
-    _FIXES["sharded_param_state_fully_reshardable"] = _cut_into_parameters
+    _FIXES.append(
+        (DistributedOptimizer, "sharded_param_state_fully_reshardable", _cut_into_parameters)
+    )
 
 # A release from before one of these methods does not have its fault either.
 PATCHES = tuple(
-    Patch(DistributedOptimizer, name, around)
-    for name, around in _FIXES.items()
-    if hasattr(DistributedOptimizer, name)
+    Patch(owner, name, around) for owner, name, around in _FIXES if hasattr(owner, name)
 )
