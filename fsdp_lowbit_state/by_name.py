@@ -40,12 +40,11 @@ def select(
 
     sources = [[saved[position[key]] for key in keys if key in position] for keys in members]
     # An empty group is known only by its place. Other optimizers' groups may come before these.
-    shifts = (
-        position[key] - at for at, keys in enumerate(members) for key in keys if key in position
-    )
-    for at, keys in enumerate(members, start=(shift := next(shifts, 0))):
-        if not keys and 0 <= at < len(saved) and not saved[at]["params"]:
-            sources[at - shift] = [saved[at]]
+    found = [(at, key) for at, keys in enumerate(members) for key in keys if key in position]
+    first = next((position[key] - at for at, key in found), 0)
+    for at, group in enumerate(saved, start=-first):
+        if 0 <= at < len(live) and not group["params"] and not members[at]:
+            sources[at] = [group]
 
     groups = [
         settings | {"params": keys} | {k: group[k] for k in group.keys() & {"param_names"}}

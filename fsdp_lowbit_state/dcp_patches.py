@@ -22,7 +22,7 @@ from torch.distributed.checkpoint import (
 
 from fsdp_lowbit_state import by_name, names, param_groups, placeholders, saved_state, templates
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, MASTER
+from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.attach import adapter_of
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.patching import Patch, replaced
@@ -106,28 +106,23 @@ class _Template:
         if key is None or param not in self._owners:
             self._complete_other(name, items, is_in_model=key is not None)
             return
-        origin, place = self._owners[param], int(name) if self._is_numbered else name
-        saved = {path[0] for path in items}
+        entries = self._entries[origin := self._owners[param]]
+        # Without a saved master, the template's must go, so that the weights stand in for it.
+        stale = {MASTER} if adapter_of(origin.optimizer) and (MASTER,) not in items else set()
         if self._is_flat:
-            entry, prefix = self._node, f"state.{name}."
-        else:
-            entry, prefix = self._node["state"].setdefault(place, {}), ""
-        if adapter := adapter_of(origin.optimizer):
-            if MASTER not in saved:  # it is then taken from the weights
-                entry.pop(prefix + MASTER, None)
-            if prefix + "step" in entry or not adapter.algorithm.has_masters:
-                saved.discard(MASTER)
-            if prefix + "step" in entry:
-                saved.discard(AMSGRAD_MOMENT)
+            prefix = f"state.{name}."
+            for field in stale:
+                self._node.pop(prefix + field, None)
+            lacking = {p: x for p, x in items.items() if prefix + _dotted(p) not in self._node}
+            made = entries.make(key, param, lacking)
+            self._node |= {prefix + _dotted(p): _get(made, p) for p in lacking if p[0] in made}
+            return
 
-        lacking = {path: item for path, item in items.items() if path[0] in saved}
-        if self._is_flat:
-            lacking = {p: item for p, item in lacking.items() if prefix + _dotted(p) not in entry}
-            made = self._entries[origin].make(key, param, lacking)
-            entry |= {prefix + _dotted(path): _get(made, path) for path in lacking}
-        else:
-            lacking = {p: item for p, item in lacking.items() if entry.get(p[0]) is None}
-            entry |= self._entries[origin].make(key, param, lacking)
+        place = int(name) if self._is_numbered else name
+        # A copy, since torch's state dict shares each entry with the live state.
+        entry = {k: x for k, x in self._node["state"].get(place, {}).items() if k not in stale}
+        lacking = {path: item for path, item in items.items() if entry.get(path[0]) is None}
+        self._node["state"][place] = entry | entries.make(key, param, lacking)
         if self._is_numbered:
             # DCP would put what is no tensor under the number as a string, beside the entry.
             self.numbered |= {

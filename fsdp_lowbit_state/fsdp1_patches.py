@@ -31,9 +31,7 @@ def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
         return original(**kwargs)
     own = {slot.param for slot in slots(optimizer) if slot.param.requires_grad}
     # Schedule-free leaves empty entries for frozen parameters, which FSDP1 takes for state.
-    frozen = {slot.index for slot in slots(optimizer)} - {
-        slot.index for slot in slots(optimizer) if slot.param in own
-    }
+    frozen = {slot.index for slot in slots(optimizer) if slot.param not in own}
     local = kwargs["optim_state_dict"]
     state = {key: entry for key, entry in local["state"].items() if key not in frozen or entry}
     with contextlib.ExitStack() as stack:
@@ -43,9 +41,10 @@ def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
                 # FSDP1 accepts that a parameter has no state only if it is frozen.
                 stack.enter_context(replaced(param, "requires_grad", False))
         state_dict = original(**kwargs | {"optim_state_dict": {**local, "state": state}})
-    for entry in state_dict.get("state", {}).values():
+    for name, entry in state_dict.get("state", {}).items():
         if isinstance(entry, dict):
-            entry |= {k: x.clone() for k, x in entry.items() if type(x) is Tensor and not x.dim()}
+            scalars = {k: x.clone() for k, x in entry.items() if type(x) is Tensor and not x.dim()}
+            state_dict["state"][name] = entry | scalars
     origin = templates.Origin(unwrap(optimizer), model, kwargs.get("full_state_dict", True))
     templates.mark(state_dict.get("param_groups", ()), origin)
     return state_dict

@@ -14,6 +14,8 @@ from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state import names, sharding
+from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.algorithms import AMSGRAD_MOMENT, MASTER
 from fsdp_lowbit_state.attach import adapter_of
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.templates import Origin
@@ -41,15 +43,22 @@ class Entries:
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._has_adapter = adapter_of(origin.optimizer) is not None
+        self._adapter = adapter_of(origin.optimizer)
+        self._unused: dict[Tensor, set[str]] = {}  # moments that a load would pass over
+        if adapter := self._adapter:
+            self._unused = {
+                slot.param: {MASTER, AMSGRAD_MOMENT} - {*adapter.algorithm.moment_names(slot.group)}
+                for slot in slots(origin.optimizer)
+            }
 
     def make(self, name: str, param: Tensor, items: Items) -> dict[Any, Any]:
         entry: dict[Any, Any] = {}
         for path, item in items.items():
+            if path[0] in self._unused.get(param, ()):
+                continue
             is_shaped = isinstance(item, TensorStorageMetadata) and len(item.size) > 0
-            set_element(
-                entry, path, self._shard(name, param, path, item) if is_shaped else _whole(item)
-            )
+            value = self._tensor(name, param, path, item) if is_shaped else _whole(item)
+            set_element(entry, path, value)
         return entry
 
     @functools.cached_property
@@ -58,29 +67,25 @@ class Entries:
         units = {} if model is None else _get_fqn_to_fsdp_param_info(model)
         return {names.without_inner_wrappers(name): unit.state for name, unit in units.items()}
 
-    def _shard(self, name: str, param: Tensor, path: Path, item: TensorStorageMetadata) -> Any:
+    def _tensor(self, name: str, param: Tensor, path: Path, item: TensorStorageMetadata) -> Any:
         dtype = item.properties.dtype
-        if self._has_adapter and dtype.is_floating_point:
+        if self._adapter and dtype.is_floating_point:
             dtype = torch.promote_types(dtype, torch.float32)  # torchao's claim their weights'
-        like = (
-            None if self._origin.is_full else layout(self._origin.optimizer, param, path, item.size)
-        )
+        if self._origin.is_full:
+            return torch.empty(item.size, dtype=dtype, device="cpu")
+
+        like = layout(self._origin.optimizer, param, path, item.size)
         if isinstance(like, DTensor):
             shard = torch.empty(like.to_local().shape, dtype=dtype, device="cpu")
             return sharding.sharded_like(like, shard)
-        if (
-            like is None
-            and isinstance(param, DTensor)
-            and len(item.chunks) > 1
-            and not self._origin.is_full
-        ):
+        if like is None and isinstance(param, DTensor) and len(item.chunks) > 1:
             raise InvalidStateError(
                 f"{path[0]!r} of parameter {name!r} was saved in shards, with the shape "
                 f"{list(item.size)}, and the optimizer has no state that shows how to shard it. "
                 "Take the template from get_state_dict, or after a first step."
             )
 
-        fsdp = None if self._origin.is_full else self._units.get(name)
+        fsdp = self._units.get(name)
         if fsdp is None or fsdp.sharding_strategy == ShardingStrategy.NO_SHARD:
             return torch.empty(item.size, dtype=dtype, device="cpu")
         # As FSDP1 cuts its sharded state dicts. Only this rank's chunk is allocated.
@@ -112,10 +117,10 @@ def under(root: Path, metadata: Metadata) -> Items:
     }
 
 
-def section(items: Items, key: str) -> dict[Any, Items]:
+def section(items: Items, key: str) -> Mapping[Any, Items]:
     """The items of each parameter in ``state``, or of each group in ``param_groups``."""
     found: dict[Any, dict[Path, Any]] = {}
     for path, item in items.items():
         if path[0] == key and len(path) > 1:
             found.setdefault(path[1], {})[path[2:]] = item
-    return dict(found)
+    return found

@@ -96,10 +96,8 @@ def has_native_masters(group: Mapping[str, Any], state: Mapping[str, Any]) -> bo
 
 def shard_marks(optimizer: Optimizer) -> dict[str, list[int]]:
     """What to add to a state dict. FSDP1's shards are plain tensors, often alike in shape."""
-    params = [slot.param for slot in slots(optimizer)]
-    if not any(hasattr(param, "_fsdp_flattened") for param in params):
-        return {}
-    return {SHARD_MARKS: sharding.flat_offsets(params)}
+    offsets = sharding.flat_offsets([slot.param for slot in slots(optimizer)])
+    return {SHARD_MARKS: offsets} if offsets else {}
 
 
 def check_shard_marks(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

@@ -53,15 +53,18 @@ def same_shard(tensor: DTensor, param: Tensor) -> bool:
     return box(tensor) == box(param)
 
 
-def flat_offsets(params: Sequence[Tensor]) -> list[int]:
-    """Where this rank's range starts in each parameter that FSDP1 has cut, or else 0."""
-    unknown = [p for p in params if hasattr(p, "_fsdp_flattened") and p not in _flat_offsets]
+def flat_offsets(params: Sequence[Tensor]) -> list[int] | None:
+    """Where this rank's range starts in each parameter, if FSDP1 has cut any of them."""
+    cut = [param for param in params if hasattr(param, "_fsdp_flattened")]
+    unknown = [param for param in cut if param not in _flat_offsets]
     # An original parameter has no link to the flat one that it is part of, so we search.
     is_flat = all(hasattr(param, "_shard_param_infos") for param in unknown)
     for param in unknown if is_flat else [*unknown, *instances(torch.nn.Parameter)]:
         if hasattr(param, "_shard_param_infos"):
             _note_offsets(param)
-    return [_flat_offsets.setdefault(p, 0) if hasattr(p, "_fsdp_flattened") else 0 for p in params]
+    if not cut or any(param not in _flat_offsets for param in cut):  # `gc.freeze` hides them
+        return None
+    return [_flat_offsets.get(param, 0) for param in params]
 
 
 def _note_offsets(flat: Any) -> None:

@@ -55,6 +55,14 @@ def test_every_route(kind, tmp_path):
     run_ranks(2, for_each_case, partial(check_resume, kind), tmp_path, cases, timeout=120)
 
 
+def test_a_refused_load_leaves_no_placeholders_in_the_live_state(tmp_path):
+    folder = saved(SmallRun(over_all(AdamWScheduleFree)).train(), "dcp", tmp_path)
+    smaller = SmallRun(lambda a, b, c: AdamWScheduleFree(a + c)).train(0)
+    with pytest.raises(InvalidStateError, match="does not hold"):
+        ROUTES["dcp"].load(smaller, folder)
+    assert not any(smaller.optimizer.state.values())
+
+
 def check_state_of_another_shape(folder):
     for_each_case(partial(check_resume, RowWise), folder, {"fsdp2": CASES["fsdp2"]})
 

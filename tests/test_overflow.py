@@ -44,6 +44,7 @@ def test_optimizers_that_cannot_hold_infinity_train_on_too(route, tmp_path):
     assert run.optimizer.state[run.model.even.up.weight]["exp_avg_sq"].isinf().any()
     saved(run, route, tmp_path)
     assert tools.verify(tmp_path).problems == []
+    assert tools.diff(tmp_path, tmp_path).identical
     for name in KINDS:
         moved = Run(Setup(name), seed=1)
         ROUTES[route].load(moved, tmp_path)

@@ -56,7 +56,8 @@ def assert_restored(folder, index, target):
                 assert (restored[moment][saved[moment] > 0] > 0).all()
     own = Run(Setup(target)).optimizer.param_groups[0]
     for saved, restored in zip(before["param_groups"], after["param_groups"], strict=True):
-        assert all(type(saved[key]) is type(restored[key]) for key in saved.keys() & own.keys())
+        for key in ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "params"):
+            assert type(saved[key]) is type(restored[key])
         assert restored.keys() - {"amsgrad"} == own.keys() - {"amsgrad"}
         assert float(restored["lr"]) == pytest.approx(float(saved["lr"]), rel=1e-7)
 

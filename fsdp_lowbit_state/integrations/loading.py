@@ -125,7 +125,7 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
     load_sharded(model, optimizer, parts[0] | parts[1])
 
 
-def _outline(folder: Path, key: str) -> tuple[Any, dict[str, placeholders.Items]]:
+def _outline(folder: Path, key: str) -> tuple[Any, Mapping[str, placeholders.Items]]:
     """Return a template of the saved groups, and what is saved for each parameter."""
     if not (folder / ".metadata").is_file():
         raise InvalidStateError(f"{str(folder)!r} is not a finished DCP checkpoint.")
