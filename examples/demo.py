@@ -68,15 +68,20 @@ def build_optimizer(model: nn.Module, args: argparse.Namespace) -> torch.optim.O
     return make_fsdp_checkpointable(AdamW8bit(model.parameters(), lr=1e-4 if args.model else 3e-3))
 
 
+def device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+
+
 def train(
     rank: int, ranks: int, args: argparse.Namespace, out: Path, steps: range, load: list[str]
 ) -> None:
     """Load the named parts of the stopped run, train, and save to ``out``."""
-    device, gpus = "cpu", torch.cuda.device_count()
-    if gpus:
-        device = "cuda"
-        torch.cuda.set_device(rank % gpus)
-    backend = "cpu:gloo,cuda:nccl" if gpus >= ranks else "gloo"  # over gloo, ranks can share a GPU
+    device, backend = device_type(), "gloo"  # over gloo, ranks can share a GPU
+    if device != "cpu":
+        torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
+        if torch.accelerator.device_count() >= ranks:
+            backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, f"file://{out}.store", rank=rank, world_size=ranks)
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(steps.start)
@@ -141,7 +146,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(f"{args.library} AdamW8bit under FSDP2, stopped at step {stop} of {end}", flush=True)
+        setting = f"{args.library} AdamW8bit under FSDP2 on {device_type()}"
+        print(f"{setting}, stopped at step {stop} of {end}", flush=True)
         stopped, _ = run(args, folder / "stopped", 2, range(stop))
         unbroken, loss = run(args, folder / "unbroken", 2, range(end))
         print(f"{'unbroken, 2 ranks':<34} loss {loss:.6f}", flush=True)

@@ -17,9 +17,12 @@ from torchao.optim import AdamW8bit
 from fsdp_lowbit_state import make_fsdp_checkpointable
 
 path = Path(sys.argv[1])
-on_gpu = torch.cuda.is_available()
-device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
-dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+on_gpu = torch.accelerator.is_available() and not torch.mps.is_available()
+device = torch.device("cpu")
+if on_gpu:
+    device = torch.device(int(os.environ["LOCAL_RANK"]))
+    torch.accelerator.set_device_index(device)  # or every rank would gather on GPU 0
+dist.init_process_group(dist.get_default_backend_for_device(device))
 
 module = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
 model = FSDP(module, use_orig_params=True, device_id=device)

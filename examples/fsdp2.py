@@ -18,8 +18,12 @@ from torch.distributed.fsdp import fully_shard
 from fsdp_lowbit_state import make_fsdp_checkpointable
 
 folder = sys.argv[1]
-device = "cuda" if torch.cuda.is_available() else "cpu"
-mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
+device = torch.device("cpu")
+if torch.accelerator.is_available() and not torch.mps.is_available():
+    device = torch.device(int(os.environ["LOCAL_RANK"]))
+    torch.accelerator.set_device_index(device)
+dist.init_process_group(dist.get_default_backend_for_device(device))
+mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 
 model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
 fully_shard(model, mesh=mesh)

@@ -14,7 +14,8 @@ from torch import nn
 from fsdp_lowbit_state import make_fsdp_checkpointable
 
 folder = sys.argv[1]
-accelerator = Accelerator(cpu=not torch.cuda.is_available(), step_scheduler_with_optimizer=False)
+on_gpu = torch.accelerator.is_available() and not torch.mps.is_available()
+accelerator = Accelerator(cpu=not on_gpu, step_scheduler_with_optimizer=False)
 model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
 optimizer = make_fsdp_checkpointable(bnb.optim.AdamW8bit(model.parameters()))
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.99)

@@ -18,7 +18,7 @@ folder = sys.argv[1]
 last = get_last_checkpoint(folder) if os.path.exists(folder) else None
 start = int(last.rpartition("-")[2]) if last else 0
 
-on_gpu = torch.cuda.is_available()
+on_gpu = torch.accelerator.is_available() and not torch.mps.is_available()
 args = TrainingArguments(
     folder, optim="adamw_bnb_8bit", max_steps=start + 10, fsdp=on_gpu or None, use_cpu=not on_gpu
 )

@@ -41,6 +41,14 @@ def _no_bitsandbytes_overrides():
     GlobalOptimManager.get_instance().initialize()
 
 
+@pytest.fixture(autouse=True)
+def _no_managed_memory(monkeypatch):
+    """Some GPU hosts cannot provide it, and bitsandbytes then ends the process."""
+    from support.paging import use_stand_in_allocator
+
+    use_stand_in_allocator(monkeypatch.setattr, on_cpu=False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param

@@ -5,8 +5,8 @@ import torch
 from bitsandbytes.optim import ademamix, optimizer
 
 
-def use_stand_in_allocator(setattr):
-    """Page on any device, and return the list of the buffers that have been allocated.
+def use_stand_in_allocator(setattr, on_cpu=True):
+    """Take over paging, and return the list of the buffers that have been allocated.
 
     Like the real ones, the buffers are CPU tensors to torch and are never freed, and prefetching
     any other tensor fails. CUDA's kernels can reach them because they are pinned.
@@ -28,5 +28,5 @@ def use_stand_in_allocator(setattr):
     setattr(bnb_functional, "prefetch_tensor", prefetch_tensor)
     for module in (optimizer, ademamix):
         if hasattr(module, "_PAGED_DEVICE_TYPES"):  # older releases page on any device
-            setattr(module, "_PAGED_DEVICE_TYPES", ("cpu", "cuda", "sim"))
+            setattr(module, "_PAGED_DEVICE_TYPES", ("cuda", "sim", *["cpu"] * on_cpu))
     return allocated

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support import sim_gpu
+from support.paging import use_stand_in_allocator
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -85,7 +86,7 @@ def require_sim_gpu():
     """Build the simulated GPU. Without a compiler, skip the test, or in CI fail it."""
     try:
         sim_gpu.build.library()
-    except sim_gpu.build.NoCompiler as error:
+    except sim_gpu.build.CannotBuild as error:
         (pytest.fail if os.environ.get("REQUIRE_SIM_GPU") else pytest.skip)(str(error))
 
 
@@ -129,6 +130,7 @@ def _main(sender, group, function, args, kwargs):
             sim_gpu.install()
         if torch.accelerator.is_available():
             torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
+        use_stand_in_allocator(setattr, on_cpu=False)
         dist.init_process_group(
             backend, store, datetime.timedelta(seconds=timeout), world_size, rank
         )

@@ -7,6 +7,7 @@ tests call it only in processes that are ranks: see ``run_ranks(..., backend="si
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -31,9 +32,22 @@ def install():
 
     def create_backend(store, rank, world_size, timeout):
         gloo = dist.ProcessGroupGloo(store, rank, world_size, timeout)
-        return extension.Collectives(gloo, int(os.environ["LOCAL_RANK"]))
+        global_rank = dist.get_rank() if dist.is_initialized() else rank
+        return extension.Collectives(gloo, global_rank % extension.DEVICES)
 
     dist.Backend.register_backend(BACKEND, create_backend, devices=[DEVICE])
     dist.Backend.default_device_backend_map[DEVICE] = BACKEND
     dist.Backend.backend_capability["gloo"].append(DEVICE)  # as gloo lists CUDA
     libraries.adapt(extension)
+
+
+def environment():
+    """The environment variables under which a script, and each process that it starts, has it."""
+    build.library()
+    folder = Path(__file__).parent
+    paths = [folder / "startup", folder.parents[1], os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCHDYNAMO_DISABLE": "1",  # Inductor has no code generator for it
+    }

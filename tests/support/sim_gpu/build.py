@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -15,7 +16,7 @@ NAME = "sim_gpu_extension"
 _SOURCE = Path(__file__).parent
 
 
-class NoCompiler(Exception):
+class CannotBuild(Exception):
     pass
 
 
@@ -31,6 +32,7 @@ def library():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "lock"):
             if not path.exists():
+                print("Building the simulated GPU...", file=sys.stderr, flush=True)
                 subprocess.run([*command, "-o", partial := path.with_suffix(".part")], check=True)
                 partial.rename(path)
     return path
@@ -39,10 +41,12 @@ def library():
 def _command():
     compiler = os.environ.get("CXX", "c++")
     root, python = Path(torch.__file__).parent, Path(sysconfig.get_path("include"))
+    if sys.platform != "linux":
+        raise CannotBuild("the simulated GPU needs Linux")
     if not shutil.which(compiler):
-        raise NoCompiler(f"the simulated GPU needs a C++ compiler, and {compiler!r} was not found")
+        raise CannotBuild(f"the simulated GPU needs a C++ compiler, and there is no {compiler!r}")
     if not (python / "Python.h").exists():
-        raise NoCompiler(f"the simulated GPU needs Python's headers, which are not in {python}")
+        raise CannotBuild(f"the simulated GPU needs Python's headers, which are not in {python}")
     includes = (root / "include", root / "include/torch/csrc/api/include", python)
     return [
         *(compiler, "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DUSE_DISTRIBUTED"),

@@ -4,6 +4,7 @@ Only their choice of device changes. Sharding, offloading and checkpointing stay
 """
 
 import functools
+import importlib
 import os
 from unittest import mock
 
@@ -20,6 +21,7 @@ def adapt(extension):
         "lightning": _lightning,
         "peft.utils.save_and_load": _peft,
         "torch.distributed._shard.sharded_tensor": _sharded_tensor,
+        "torch.distributed.device_mesh": _device_mesh,
     }.items():
         wrapt.register_post_import_hook(hook, module)
 
@@ -30,6 +32,15 @@ def _sharded_tensor(module):
     ops, getter = module._SHARDED_OPS, torch.Tensor.device.__get__
     ops[getter] = current_device(ops[getter])
     module.ShardedTensor.to = current_device(module.ShardedTensor.to)
+
+
+def _device_mesh(module):
+    """After ``init_process_group(device_id=...)`` a mesh splits groups, which simccl cannot."""
+
+    def split_group(split_ranks, timeout=None, **options):
+        return torch.distributed.new_subgroups_by_enumeration(split_ranks, timeout)[0]
+
+    module.split_group = split_group
 
 
 def _accelerate(accelerate):
@@ -78,6 +89,7 @@ def _peft(module):
 
 def _bitsandbytes(extension, bnb):
     """Like CUDA's, these kernels ignore strides, and reach the paged buffers in host memory."""
+    importlib.import_module("support.old_bitsandbytes")  # whose CPU kernels these then call
 
     def in_memory_order(tensor):
         return extension.host_view(tensor).as_strided((tensor.numel(),), (1,)).view(tensor.shape)
