@@ -8,11 +8,14 @@ python = $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/
 PYTHON_oldest ?= $(call python,3.10)
 PYTHON_newest ?= $(call python,3.13)
 UV_INSTALL = $(VENV)-uv/bin/uv pip install --quiet --python $(@D)
+# Runs a command on the simulated GPU where there is no real one.
+ON_A_GPU = PYTHONPATH=tests $(BIN)/python -m support.sim_gpu
+BENCH = $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
 
-.PHONY: demo test test-versions test-oldest test-newest lint bench bench-scale real-run
+.PHONY: demo test test-versions test-oldest test-newest gpu-check lint bench bench-sim bench-scale real-run
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py $(ARGS)
+	$(ON_A_GPU) $(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
@@ -22,13 +25,19 @@ test-versions: test-oldest test-newest
 test-oldest test-newest: test-%: $(VENV)-%/.installed
 	$(VENV)-$*/bin/python -m pytest $(ARGS)
 
+gpu-check: $(READY)
+	$(BIN)/python tests/gpu_check.py $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: $(READY)
-	PYTHONPATH=tests $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
+	PYTHONPATH=tests $(BENCH)
+
+bench-sim: $(READY)
+	$(ON_A_GPU) $(BENCH)
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)

@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from harness import (
@@ -13,7 +12,6 @@ from harness import (
     Layer,
     build_model,
     medians,
-    peak_device_bytes,
     peak_host_bytes,
     row,
     shard,
@@ -30,6 +28,7 @@ from fsdp_lowbit_state import make_fsdp_checkpointable, moments, native
 from fsdp_lowbit_state.adapters import PlainMoment
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.attach import adapter_of
+from support.memory import peak_bytes
 
 
 def codecs(args: argparse.Namespace) -> None:
@@ -100,15 +99,14 @@ def memory(args: argparse.Namespace) -> None:
             model = shard(build_model("huge", millions))
             optimizer = with_state(_wrapped(name, model))
             host = peak_host_bytes(optimizer.state_dict)
-            with mock.patch.object(moments, "CPU_CHUNK", moments.ACCELERATOR_CHUNK):
-                save = peak_device_bytes(optimizer.state_dict)
-                saved, new = optimizer.state_dict(), _wrapped(name, model)
-                load = peak_device_bytes(partial(new.load_state_dict, saved))
-            load -= peak_device_bytes(partial(_allocate, _wrapped(name, model)))
+            save = peak_bytes(optimizer.state_dict)
+            saved, new = optimizer.state_dict(), _wrapped(name, model)
+            load = peak_bytes(partial(new.load_state_dict, saved))
+            load -= peak_bytes(partial(_allocate, _wrapped(name, model)))
             fp32 = 8 * sum(param.to_local().numel() for param in model.parameters())
             peer = "-"
             if name.startswith("torchao"):
-                peer = f"{peak_device_bytes(partial(_dequantize, optimizer)) / MIB:.0f}"
+                peer = f"{peak_bytes(partial(_dequantize, optimizer)) / MIB:.0f}"
             row(name, f"{millions}M", *(f"{x / MIB:.0f}" for x in (save, load, host, fp32)), peer)
 
 
@@ -139,7 +137,7 @@ def fsdp1_memory(args: argparse.Namespace) -> None:
         model(torch.zeros(1, device=DEVICE)).backward()
         optimizer.step()
         for title, (kind, config) in kinds.items():
-            for offload in (False, True) if DEVICE == "cuda" else (False,):
+            for offload in (False, True):
                 with FSDP.state_dict_type(model, kind, None, config(offload_to_cpu=offload)):
-                    peak = peak_device_bytes(partial(FSDP.optim_state_dict, model, optimizer))
+                    peak = peak_bytes(partial(FSDP.optim_state_dict, model, optimizer))
                 row(units, title, offload, f"{peak / MIB:.0f}", f"{unit / MIB:.0f}")

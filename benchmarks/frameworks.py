@@ -4,6 +4,7 @@ import argparse
 import itertools
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -76,7 +77,7 @@ def _accelerate(case: Case) -> SaveAndLoad:
         transformer_cls_names_to_wrap=["Layer"],
         **({"use_orig_params": True, "sync_module_states": False} if case.version == 1 else {}),
     )
-    accelerator = accelerate.Accelerator(cpu=DEVICE == "cpu", fsdp_plugin=plugin)
+    accelerator = accelerate.Accelerator(fsdp_plugin=plugin)
     model, optimizer = accelerator.prepare(case.model, case.optimizer(case.model.parameters()))
     accelerator.backward(model(torch.zeros((), device=DEVICE)))
     optimizer.step()
@@ -101,7 +102,6 @@ def _trainer(case: Case) -> SaveAndLoad:
         fsdp_config=config,
         max_steps=1,
         save_strategy="no",
-        use_cpu=DEVICE == "cpu",
         remove_unused_columns=False,
     )
     trainer = Trainer(case.model, args, train_dataset=[{"x": 0.0}] * 64)
@@ -117,8 +117,7 @@ def _trainer(case: Case) -> SaveAndLoad:
 
 def _strategy(case: Case, ours: Any, stock: Any, *args: Any) -> Any:
     if case.version == 1:
-        # Lightning refuses the CPU for exactly its own class.
-        kind = ours.LowBitFSDPStrategy if case.is_ours else type("Stock", (stock.FSDPStrategy,), {})
+        kind = ours.LowBitFSDPStrategy if case.is_ours else stock.FSDPStrategy
         return kind(auto_wrap_policy={Layer}, state_dict_type=case.files)
     kind = ours.LowBitModelParallelStrategy if case.is_ours else stock.ModelParallelStrategy
     return kind(*args, dist.get_world_size(), 1, case.files != "full", **case.options)
@@ -204,7 +203,7 @@ def frameworks(args: argparse.Namespace) -> None:
     table("Frameworks", "route", "model", "job", *RESULT_COLUMNS)
     for (framework, set_up), shape in itertools.product(FRAMEWORKS.items(), args.shapes):
         for version, files in FILES[shape]:
-            if args.match in (title := f"{framework}, FSDP{version} {files}"):
+            if re.search(args.match, title := f"{framework}, FSDP{version} {files}"):
                 small, large = (_jobs(args, set_up, version, files, shape, n) for n in args.sizes)
                 for job, *results in zip(("save", "load"), small, large, strict=True):
                     row(title, shape, job, *result_cells(*results))

@@ -27,8 +27,10 @@ from fsdp_lowbit_state.adapters import PlainMoment
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.attach import match_of
 from support.memory import peak_bytes
+from support.training import current_device
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = torch.accelerator.is_available()  # real or simulated
+DEVICE = torch.accelerator.current_accelerator().type if ON_GPU else "cpu"
 MIB = 1 << 20
 RAW_THREADS = 8
 LONG_SECONDS = 3
@@ -75,9 +77,8 @@ def shard(model: nn.Sequential) -> nn.Sequential:
 
 
 def shard_flat(model: nn.Module, policy: Any = ModuleWrapPolicy([Layer])) -> nn.Module:  # noqa: B008
-    device = torch.device("cpu") if DEVICE == "cpu" else torch.cuda.current_device()
     return FullyShardedDataParallel(
-        model, auto_wrap_policy=policy, use_orig_params=True, device_id=device
+        model, auto_wrap_policy=policy, use_orig_params=True, device_id=current_device(DEVICE)
     )
 
 
@@ -152,9 +153,9 @@ def contest(
         with resident_growth() as growth:
             times[name] = seconds(work)
         hosts[name] = _most(growth[0])
-    if DEVICE == "cuda":
+    if ON_GPU:
         before("ours")
-        device = _most(peak_device_bytes(ours))
+        device = _most(peak_bytes(ours))
     is_long = _most(round(sum(times.values()))) > LONG_SECONDS
     times |= medians(({} if is_long else works) | {"raw": raw()}, repeats, 1, before, False)
     best = min(peers, key=times.__getitem__)
@@ -218,10 +219,6 @@ def emptied(folder: Path) -> Path:
     return folder
 
 
-def peak_device_bytes(work: Work) -> int:
-    return peak_bytes(work, DEVICE)
-
-
 def peak_host_bytes(work: Work) -> int:
     """The most that NumPy, which allocates portable state, and Python hold during ``work``."""
     tracemalloc.start()
@@ -259,8 +256,8 @@ def table(title: str, *columns: str) -> None:
 
 
 def wait() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    if ON_GPU:
+        torch.accelerator.synchronize()
     dist.barrier()
 
 

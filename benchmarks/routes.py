@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import statistics
 from collections.abc import Iterator
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from harness import (
     DEVICE,
+    ON_GPU,
     OPTIMIZERS,
     RESULT_COLUMNS,
     Result,
@@ -117,7 +119,7 @@ def _jobs(
 def _table(args: argparse.Namespace, title: str, cases: dict[str, Case]) -> None:
     table(title, "route", "model", "job", *RESULT_COLUMNS)
     for name, case in cases.items():
-        for shape in args.shapes if args.match in name else ():
+        for shape in args.shapes if re.search(args.match, name) else ():
             small, large = (dict(_jobs(args, case, shape, size)) for size in args.sizes)
             for job in large:
                 row(name, shape, job, *result_cells(small[job], large[job]))
@@ -147,6 +149,6 @@ def _stall(args: argparse.Namespace, shape: str, size: int) -> tuple[float, ...]
         futures.pop().result()
     share = sharding.local(first := next(model.parameters())).numel() / first.numel()
     live = torch.ones(int(size_of(folder) * share), dtype=torch.uint8, device=DEVICE)
-    host = torch.empty(len(live), dtype=torch.uint8, pin_memory=DEVICE == "cuda")
+    host = torch.empty(len(live), dtype=torch.uint8, pin_memory=ON_GPU)
     (copy,) = medians({"raw": partial(host.copy_, live)}, args.repeats).values()
     return statistics.median(times[1:]), copy, times[0]

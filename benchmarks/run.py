@@ -12,7 +12,7 @@ import frameworks
 import routes
 import torch
 import torch.distributed as dist
-from harness import DEVICE, OPTIMIZERS, SHAPES, emptied
+from harness import DEVICE, ON_GPU, OPTIMIZERS, SHAPES, emptied
 
 BENCHMARKS = {
     function.__name__: function
@@ -29,6 +29,7 @@ BENCHMARKS = {
         core.fsdp1_memory,
     )
 }
+NEED_A_GPU = ("frameworks", "memory", "fsdp1_memory")
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
     parser.add_argument("--millions", type=int, default=1000 if DEVICE == "cuda" else 100)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="torchao 8-bit")
-    parser.add_argument("--match", default="", help="only the routes with this in their name")
+    parser.add_argument("--match", default="", help="only the routes whose name has this pattern")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("checkpoints/benchmark"))
     args = parser.parse_args()
@@ -46,17 +47,20 @@ def main() -> None:
     args.sizes, args.device = (args.millions // 10, args.millions), DEVICE
     args.folder /= "scratch"  # which is emptied again and again
 
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler is our memory gauge
     warnings.simplefilter("ignore")
     torch.compiler.set_stance("force_eager")  # but where a step is what is timed
-    gpus = torch.cuda.device_count()
+    gpus = torch.accelerator.device_count()
     if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % gpus)
     is_shared = gpus < int(os.environ["LOCAL_WORLD_SIZE"])
-    dist.init_process_group("gloo" if is_shared else "cpu:gloo,cuda:nccl")
+    own = dist.get_default_backend_for_device(DEVICE)
+    dist.init_process_group("gloo" if is_shared else f"cpu:gloo,{DEVICE}:{own}")
     gc.freeze()  # or each collection between two timings would walk through all of torch
     for name in args.only:
-        BENCHMARKS[name](args)
+        if ON_GPU or name not in NEED_A_GPU:
+            BENCHMARKS[name](args)
+        elif dist.get_rank() == 0:
+            print(f"\nSkipped {name}, which needs a GPU. `make bench-sim` simulates one.")
     emptied(args.folder)
     dist.destroy_process_group()
 

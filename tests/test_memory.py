@@ -5,12 +5,31 @@ import tracemalloc
 import pytest
 import torch
 
-from fsdp_lowbit_state import make_fsdp_checkpointable, moments
+from fsdp_lowbit_state import make_fsdp_checkpointable
 from support.memory import peak_bytes
 from support.optimizers import OPTIMIZERS
+from support.ranks import run_ranks
 
 MIB = 1 << 20
 NUMEL = 40 * MIB  # both moments in fp32 would take 320 MiB
+
+
+def convert_both_ways(name, bytes_per_element, magnitude, device):
+    param = torch.nn.Parameter(torch.empty(NUMEL, device=device))
+    optimizer = make_fsdp_checkpointable(OPTIMIZERS[name]([param]))
+    saved = optimizer.state_dict()
+    saved["state"][0]["exp_avg"].uniform_(-magnitude, magnitude)
+    saved["state"][0]["exp_avg_sq"].uniform_(0, magnitude)
+
+    load = peak_bytes(lambda: optimizer.load_state_dict(saved))
+    assert 0 < load - bytes_per_element * NUMEL < 256 * MIB
+
+    tracemalloc.start()
+    save = peak_bytes(optimizer.state_dict)
+    _, host = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0 < save < 256 * MIB
+    assert 8 * NUMEL <= host < 8 * NUMEL + 16 * MIB
 
 
 @pytest.mark.parametrize(
@@ -22,22 +41,5 @@ NUMEL = 40 * MIB  # both moments in fp32 would take 320 MiB
         ("bnb.AdamW8bit", 2, 1e-35),  # takes the slowest and largest path
     ],
 )
-def test_device_and_host_memory_are_bounded(
-    name, bytes_per_element, magnitude, device, monkeypatch
-):
-    monkeypatch.setattr(moments, "CPU_CHUNK", moments.ACCELERATOR_CHUNK)
-    param = torch.nn.Parameter(torch.empty(NUMEL, device=device))
-    optimizer = make_fsdp_checkpointable(OPTIMIZERS[name]([param]))
-    saved = optimizer.state_dict()
-    saved["state"][0]["exp_avg"].uniform_(-magnitude, magnitude)
-    saved["state"][0]["exp_avg_sq"].uniform_(0, magnitude)
-
-    load = peak_bytes(lambda: optimizer.load_state_dict(saved), device)
-    assert 0 < load - bytes_per_element * NUMEL < 256 * MIB
-
-    tracemalloc.start()
-    save = peak_bytes(optimizer.state_dict, device)
-    _, host = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert 0 < save < 256 * MIB
-    assert 8 * NUMEL <= host < 8 * NUMEL + 16 * MIB
+def test_device_and_host_memory_are_bounded(name, bytes_per_element, magnitude, gpu):
+    run_ranks(1, convert_both_ways, name, bytes_per_element, magnitude, gpu, timeout=120)

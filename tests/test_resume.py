@@ -1,12 +1,14 @@
 """Every optimizer, layout and route goes through one check of an exact resume."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS
+from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, decoded_by_library
 from support.ranks import run_ranks
 from support.resume import check_each, check_resume
 from support.routes import ROUTES
@@ -102,6 +104,47 @@ def test_saving_before_the_first_step_or_after_one_at_rate_zero(layout, at, devi
 def test_compiled_steps(name, layout, dtype, device, tmp_path):
     setup = Setup(name, layout, dtype, device)
     run_ranks(2, check_resume, setup, "dcp", tmp_path, compiled=True, timeout=600)
+
+
+def resume_sparse_moments(device, folder):
+    """A block with one value that is not zero can have two scales that decode alike.
+
+    fp32 moments cannot tell them apart, but a fused multiply-add skips the rounding that hides the
+    difference. GPU compilers always fuse, and here the CPU's is told to.
+    """
+    torch.compiler.set_stance("default")
+    torch._inductor.config.cpp.enable_floating_point_contract_flag = "fast"
+    torch.manual_seed(0)
+    gradients = (torch.randn(6, 512, 512) * (torch.rand(512, 512) < 1 / 128)).to(device)
+
+    def new_run():
+        model = torch.nn.Embedding(512, 512, _weight=torch.zeros(512, 512, device=device))
+        optimizer = make_fsdp_checkpointable(OPTIMIZERS["ao.AdamW4bit"](model.parameters()))
+        return SimpleNamespace(model=model, optimizer=optimizer)
+
+    def train(run, gradients):
+        for run.model.weight.grad in gradients:
+            run.optimizer.step()
+        return run.model.weight.detach().clone()
+
+    stopped = train(unbroken := new_run(), gradients[:3])
+    resumed = {route: new_run() for route in ("packed", "per-rank")}
+    for route, run in resumed.items():
+        (folder / route).mkdir()
+        ROUTES[route].save(unbroken, folder / route)
+        ROUTES[route].load(run, folder / route)
+        moments = [decoded_by_library(x.optimizer.state[x.model.weight]) for x in (run, unbroken)]
+        torch.testing.assert_close(*moments, rtol=0, atol=0)
+    expected = train(unbroken, gradients[3:])
+    assert torch.equal(train(resumed["packed"], gradients[3:]), expected)
+    error = train(resumed["per-rank"], gradients[3:]) - expected
+    assert error.norm() < 1e-6 * (expected - stopped).norm()
+    return int(error.count_nonzero()), int(expected.count_nonzero())
+
+
+def test_sparse_moments_with_a_compiled_4_bit_step(device, tmp_path, record_property):
+    ((differing, trained),) = run_ranks(1, resume_sparse_moments, device, tmp_path, timeout=600)
+    record_property("note", f"after a portable resume, {differing} of {trained} weights differ")
 
 
 def freeze_for_a_while(layout, route, folder):
