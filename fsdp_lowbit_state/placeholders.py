@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint import BytesStorageMetadata, Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
@@ -22,6 +22,10 @@ from fsdp_lowbit_state.templates import Origin
 
 Path = tuple[Any, ...]
 Items = Mapping[Path, Any]  # DCP's metadata for each value of a tree, by its path in that tree
+
+
+class Unsaved(BytesStorageMetadata):
+    """For a key that a reader offers only in case a template has it. It is never added to one."""
 
 
 def tree(items: Items) -> dict[Any, Any]:
@@ -113,7 +117,7 @@ def under(root: Path, metadata: Metadata) -> Items:
         for key, path in metadata.planner_data.items()
         if len(path) > depth
         and [str(part) for part in path[:depth]] == start
-        and key in metadata.state_dict_metadata
+        and not isinstance(metadata.state_dict_metadata.get(key, Unsaved()), Unsaved)
     }
 
 

@@ -338,6 +338,15 @@ def _packed_fp8_takes_one_byte(folder):
     assert fsdp_lowbit_state.load(folder, *_build(**options)).low_bit_fraction == 1
 
 
+def _stock_dcp_reads_the_masters_of_a_packed_checkpoint(folder):
+    (model, optimizer), target = _train(*_build(master_weights=True)), _build(master_weights=True)
+    fsdp_lowbit_state.save(folder, model, optimizer)
+    state = {"optimizer": get_optimizer_state_dict(*target)}
+    dcp.load(state, storage_reader=fsdp_lowbit_state.PackedReader(folder))
+    set_optimizer_state_dict(*target, state["optimizer"])
+    assert torch.equal(_state(target[1])[MASTER], _state(optimizer)[MASTER])
+
+
 def _a_flat_parameter_gets_no_zero_masters(folder):
     saving = Run(Setup("te.fp32", "single", BF16)).train(2)
     del saving.optimizer.state[saving.model.unused]  # as if it had been added since the last step
@@ -364,6 +373,7 @@ def _check_on_one_rank(folder):
         _empty_and_zero_shards_train,
         _settings_and_steps,
         _packed_fp8_takes_one_byte,
+        _stock_dcp_reads_the_masters_of_a_packed_checkpoint,
         _a_flat_parameter_gets_no_zero_masters,
     ]:
         check(folder / check.__name__)

@@ -18,6 +18,7 @@ from fsdp_lowbit_state.packed.manifest import MODEL
 from fsdp_lowbit_state.packed.records import VALUES
 from fsdp_lowbit_state.packed.threads import completed
 from fsdp_lowbit_state.param_groups import TORCH_FLAGS
+from fsdp_lowbit_state.placeholders import Unsaved
 
 _OPTIMIZER = "optimizer"
 _OWN = object()  # a setting for which the template keeps its own value
@@ -65,7 +66,9 @@ class PackedReader(PlanReader):
         for path, source in self._contents():
             key = ".".join(map(str, path))
             self._sources[key], metadata.planner_data[key] = source, path
-            metadata.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+            metadata.state_dict_metadata[key] = (
+                Unsaved() if source is _OWN else dcp.BytesStorageMetadata()
+            )
             if isinstance(source, _Tensor):
                 size = torch.Size(
                     self._checkpoint.manifest.sections[source.section][source.name].shape

@@ -154,6 +154,7 @@ def _difference(
     for x, y in zip(a.portable().chunks(), b.portable().chunks(), strict=True):
         advance(len(x))
         change = x - y if x.is_floating_point() or x.is_complex() else x.double() - y.double()
+        change.masked_fill_(x == y, 0)  # a second moment may have overflowed in both
         for index, values in enumerate((change, x, y)):
             squares[index] += norm_of(values) ** 2
         largest = max(float(change.abs().max()), largest) if largest == largest else largest
