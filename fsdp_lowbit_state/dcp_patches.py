@@ -68,9 +68,8 @@ class _Template:
         (self._complete_flat_groups if self._is_flat else self._complete_groups)(groups)
         for name, items in state.items():
             self._complete_entry(name, items)
-        for param, origin in self._owners.items():
-            if not param.requires_grad and origin.optimizer.state.get(param):
-                self._drop_unless_saved(param, state)
+        if self._index.rekey(state):  # or else it is left to fail on a missing key
+            self._drop_unsaved_entries(state)
         if (saved_state.SHARD_MARKS,) not in saved:
             self._node.pop(saved_state.SHARD_MARKS, None)
         return True
@@ -130,14 +129,25 @@ class _Template:
                 for path in items
             }
 
-    def _drop_unless_saved(self, frozen: Tensor, saved: Mapping[str, Any]) -> None:
-        """A parameter that was frozen all along was saved without an entry."""
-        for name in {*self._index.keys.get(frozen, ())} - self._index.rekey(saved).keys():
-            if self._is_flat:
-                for key in [key for key in self._node if key.startswith(f"state.{name}.")]:
-                    del self._node[key]
-            else:
-                self._node["state"].pop(int(name) if self._is_numbered else name, None)
+    def _drop_unsaved_entries(self, saved: Mapping[str, Any]) -> None:
+        """A parameter that had no gradient was saved without an entry, and so loads as no state.
+
+        If it was not saved at all, its group shows that. A partial load then keeps its own state.
+        """
+        unsaved = {
+            name
+            for name in self._index.params.keys() - self._index.rekey(saved).keys()
+            if (param := self._index.params[name]) in self._owners
+            and not (self._is_partial and param.requires_grad)
+        }
+        if self._is_flat:
+            entries = {("state", name) for name in unsaved}
+            for key in [key for key in self._node if self._split(key)[:2] in entries]:
+                del self._node[key]
+        else:
+            state = self._node["state"]
+            for key in [key for key in state if self._index.find(str(key)) in unsaved]:
+                del state[key]
 
     def _complete_other(self, name: str, items: placeholders.Items, is_in_model: bool) -> None:
         """Deal with a key of the saved state that is not one of our optimizers' parameters."""

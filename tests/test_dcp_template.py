@@ -56,6 +56,28 @@ def test_frozen_parameters_and_settings_that_the_template_lacks(tmp_path):
     run_ranks(2, for_each_case, check_all_comes_back, tmp_path, TEMPLATES, timeout=120)
 
 
+def check_no_gradient_yet(layout, route, folder):
+    for index, kind in enumerate((torch.optim.AdamW, torch.optim.NAdam)):
+        run, resumed = (SmallRun(lambda a, b, c, x=kind: x(a + b + c), layout, n) for n in (0, 1))
+        run.layers[0].requires_grad_(False)
+        ROUTES[route].load(resumed.train(), saved(run.train(), route, folder / str(index)))
+        assert not any(param in resumed.optimizer.state for param in resumed.layers[0].parameters())
+        run.layers[0].requires_grad_(True)
+        assert_trains_alike(resumed, run)
+
+
+def test_a_parameter_that_was_saved_without_state_gets_none(tmp_path):
+    cases = {"fsdp2": ["dcp", "dcp-flatten", "stateful"], "fsdp1": ["dcp"], "fsdp1-flat": ["dcp"]}
+    run_ranks(2, for_each_case, check_no_gradient_yet, tmp_path, cases)
+
+
+@pytest.mark.parametrize("route", ["dcp", "stateful"])
+def test_a_parameter_that_was_not_saved_at_all_is_refused(route, tmp_path):
+    run, grown = SmallRun(lambda a, b, c: torch.optim.AdamW(a + b)).train(), SmallRun(adamw)
+    with pytest.raises(InvalidStateError, match=r"lacks 2 of|hold \[6\] parameters"):
+        ROUTES[route].load(grown, saved(run, route, tmp_path))
+
+
 def check_a_missing_group(layout, route, folder):
     run = SmallRun(lambda a, b, c: torch.optim.AdamW([{"params": a + b}, {"params": c}]), layout)
     resumed = SmallRun(lambda a, b, c: torch.optim.AdamW(a + b), layout, seed=1)
