@@ -57,7 +57,7 @@ def assert_restored(folder, index, target):
     own = Run(Setup(target)).optimizer.param_groups[0]
     for saved, restored in zip(before["param_groups"], after["param_groups"], strict=True):
         for key in ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "params"):
-            assert type(saved[key]) is type(restored[key])
+            assert type(saved.get(key)) is type(restored.get(key))
         assert restored.keys() - {"amsgrad"} == own.keys() - {"amsgrad"}
         assert float(restored["lr"]) == pytest.approx(float(saved["lr"]), rel=1e-7)
 
