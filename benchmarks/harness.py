@@ -262,5 +262,5 @@ def wait() -> None:
 
 
 def _most(value: int) -> int:
-    dist.all_reduce(most := torch.tensor(value), dist.ReduceOp.MAX)
+    dist.all_reduce(most := torch.tensor(value, device=DEVICE), dist.ReduceOp.MAX)
     return int(most)

@@ -53,8 +53,7 @@ def main() -> None:
     if gpus:
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % gpus)
     is_shared = gpus < int(os.environ["LOCAL_WORLD_SIZE"])
-    own = dist.get_default_backend_for_device(DEVICE)
-    dist.init_process_group("gloo" if is_shared else f"cpu:gloo,{DEVICE}:{own}")
+    dist.init_process_group("gloo" if is_shared else dist.get_default_backend_for_device(DEVICE))
     gc.freeze()  # or each collection between two timings would walk through all of torch
     for name in args.only:
         if ON_GPU or name not in NEED_A_GPU:

@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -117,6 +118,7 @@ def train(
     if out.name == "stopped":
         state["optimizer"] = get_state_dict(model, optimizer)[1]
     dcp.save(state, checkpoint_id=out)
+    warnings.filterwarnings("ignore", "barrier.*current context")  # the right device is current
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 

@@ -80,6 +80,17 @@ def test_with_options(framework, options, layout, files, tmp_path):
     resume([Job(framework, layout, files, name, options) for name in LIBRARIES], tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("framework", "layout"),
+    [*((name, "fsdp1") for name in DRIVERS), ("accelerate", "fsdp2"), ("Trainer", "fsdp2")],
+)
+def test_parameters_that_are_offloaded_to_the_cpu(framework, layout, tmp_path):
+    jobs = [Job(framework, layout, x, "bnb.AdamW8bit", ("offload",)) for x in (*FILES, "packed")]
+    # Trainer clips the norm of FSDP2's gradients, which are on the CPU.
+    needs_gloo = (framework, layout) == ("Trainer", "fsdp2")
+    resume(jobs, tmp_path, backend="cpu:gloo,sim:simccl" if needs_gloo else None)
+
+
 @needs_use_dcp
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_accelerate_without_dcp(layout, tmp_path):

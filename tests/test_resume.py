@@ -66,6 +66,13 @@ def test_every_route(layout, rank_device, tmp_path):
     run_ranks(world_size, check_routes, setups, routes, tmp_path, timeout=240)
 
 
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_a_group_with_a_backend_for_each_device(layout, tmp_path):
+    """accelerate sets one up for full state dicts. torch then takes the CPU for its default."""
+    setups, routes = [Setup("ao.AdamW4bit", layout, device="sim")], ["dcp", "broadcast", "packed"]
+    run_ranks(2, check_routes, setups, routes, tmp_path, backend="cpu:gloo,sim:simccl")
+
+
 @pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "stateful", "full", "full-flatten"])
 def test_routes_without_a_process_group(route, device, tmp_path):
     check_each([Setup(name, device=device) for name in KINDS], route, tmp_path)

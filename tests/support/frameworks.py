@@ -92,6 +92,8 @@ def check_resume(job, folder, saved_by=None):
     unbroken = train(job, folder)
     expected = local_weights(unbroken.model)
     assert expected.isfinite().all()
+    if "offload" in job.options:
+        assert all(param.is_cpu for param in unbroken.model.parameters())
     sizes, has_codes = [None] * dist.get_world_size(), [None] * dist.get_world_size()
     dist.all_gather_object(has_codes, any(map(holds_codes, unbroken.optimizers)))
     assert any(has_codes) == is_low_bit(job.optimizer)
@@ -154,6 +156,7 @@ def _accelerate(job, folder, save, resume, result):
             state_dict_type=_state_dict_type(job),
             auto_wrap_policy="transformer_based_wrap",
             transformer_cls_names_to_wrap=["Block"],
+            cpu_offload="offload" in job.options,
             **({} if job.layout == "fsdp2" else only_fsdp1),
         )
     accumulation = 2 if "accumulate" in job.options else 1
@@ -273,9 +276,10 @@ def _trainer(job, folder, save, resume, result):
             "state_dict_type": _state_dict_type(job),
         }
         config |= {"use_orig_params": job.layout != "fsdp1-flat", "sync_module_states": False}
+        config |= {"cpu_offload": "offload" in job.options}
         settings |= {"fsdp": True, "fsdp_config": config}
         if is_before("transformers", "5"):  # which leaves these to `accelerate launch`
-            settings["fsdp"] = "full_shard auto_wrap"
+            settings["fsdp"] = "full_shard auto_wrap" + " offload" * config["cpu_offload"]
             os.environ["FSDP_VERSION"] = str(config["version"])
             os.environ["FSDP_STATE_DICT_TYPE"] = config["state_dict_type"]
 
@@ -334,6 +338,7 @@ def _strategy(job, ours, stock):
         state_dict_type="full" if job.files == "full" else "sharded",
         use_orig_params=job.layout == "fsdp1",
         mixed_precision=precision,
+        cpu_offload="offload" in job.options,
         **_packed(job),
     )
 
