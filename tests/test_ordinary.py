@@ -30,7 +30,7 @@ class RowWise(torch.optim.Optimizer):
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.grad is not None):
                 state, squares = self.state[param], param.grad.square()
-                if param.dim() > 1:
+                if param.dim() > 1 and len(param) > 1:
                     squares = squares.mean(1, keepdim=True)
                 state["count"] = state.get("count", 0) + 1
                 state["rows"] = state["rows"] + squares if "rows" in state else squares
