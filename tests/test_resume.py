@@ -47,6 +47,11 @@ def test_every_optimizer_in_one_process(name, device, tmp_path):
     check_resume(Setup(name, device=device), "per-rank", tmp_path)
 
 
+def test_every_optimizer_on_the_simulated_gpu(tmp_path):
+    setups = [Setup(name, device="sim") for name in OPTIMIZERS if name not in CANNOT_STEP]
+    run_ranks(1, check_routes, setups, ["per-rank", "packed"], tmp_path, timeout=240)
+
+
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_every_optimizer_sharded(layout, device, tmp_path):
     setups = [Setup(name, layout, device=device) for name in OPTIMIZERS if name not in CANNOT_STEP]
@@ -56,7 +61,9 @@ def test_every_optimizer_sharded(layout, device, tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_route(layout, rank_device, tmp_path):
     skip_if_it_needs_a_gpu(layout, rank_device)
-    setups = [Setup(name, layout, device=rank_device) for name in KINDS]
+    # torchao's three formats share their handling of devices, and the simulation is slow.
+    names = ["torch.AdamW", "ao.AdamW4bit", "bnb.AdamW8bit"] if rank_device == "sim" else KINDS
+    setups = [Setup(name, layout, device=rank_device) for name in names]
     world_size, routes = LAYOUTS[layout]
     if rank_device == "cuda" and torch.cuda.device_count() < world_size:  # ranks share over gloo
         gathered = [route for route in routes if needs_nccl(layout, route)]
