@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from fsdp_lowbit_state import make_fsdp_checkpointable
 from fsdp_lowbit_state.packed import manifest, saving
 from fsdp_lowbit_state.packed.inventory import State
-from fsdp_lowbit_state.packed.loading import PackedLoadPlanner
+from fsdp_lowbit_state.packed.loading import Loader
 
 Figures = Iterator[tuple[str, str]]
 
@@ -65,53 +65,44 @@ def timed(work: Callable[[], Any]) -> tuple[Any, str]:
 
 
 def sent(plans: list[Any]) -> list[Any]:
-    """DCP pickles each rank's message on its own."""
+    """A collective pickles each rank's message on its own."""
     return [pickle.loads(pickle.dumps(plan)) for plan in plans]
 
 
 def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     state = narrow_llama(0, ranks, layers)
-    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
-    writer = saving.PackedWriter(folder, planner)
-    writer.set_up_storage_writer(True)
-    plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
+    saver = saving.Saver(lambda: saving.collect(folder, state()), 0, ranks)
+    description, taken = timed(saver.describe)
     yield "save: a rank's plan, s", taken
-    yield "save: its message, KB", f"{len(pickle.dumps(plan)) / 1000:.0f}"
+    yield "save: its message, KB", f"{len(pickle.dumps(description)) / 1000:.0f}"
 
-    plans = [plan] * ranks
-
-    def coordinate() -> Any:
-        return sent(writer.prepare_global_plan(planner.create_global_plan(sent(plans))[0]))[0]
-
-    plan, taken = timed(coordinate)
+    plan, taken = timed(lambda: saver.plan(sent([description] * ranks)))
     yield "save: the coordinator's plan, s", taken
-    plan, taken = timed(lambda: planner.finish_plan(plan))
-    yield "save: a rank finds what to write, s", taken
+    yield "save: a rank finds what to write, s", timed(lambda: saver.select(plan))[1]
     # Every rank's shards have the same shapes, so one rank's files do for all.
-    results = writer.write_data(plan, planner).value()
-    yield "save: the commit, s", timed(lambda: writer.finish(None, sent([results] * ranks)))[1]
-    writer.close()
+    written = saver.write(plan)
+    yield "save: the commit, s", timed(lambda: saver.commit(sent([written] * ranks)))[1]
+    saver.close()
     yield "the manifest, KB", f"{(folder / manifest.NAME).stat().st_size / 1000:.0f}"
 
 
-def plan_a_hybrid_save(ranks: int, layers: int) -> Figures:
+def plan_a_hybrid_save(folder: Path, ranks: int, layers: int) -> Figures:
     """Replicas of eight ranks each, among which the coordinator shares out the tensors."""
-    planner = saving.PackedSavePlanner(lambda: saving.collect(state()), 0)
     state = narrow_llama(0, ranks, layers, is_hybrid=True)
-    planner.set_up_planner({})
-    plan, plans = planner.create_local_plan(), []
+    saver = saving.Saver(lambda: saving.collect(folder, state()), 0, ranks)
+    description, descriptions = saver.describe(), []
     for first in range(0, ranks, 8):
-        own = plan.planner_data._replace(holders=[(range(first, first + 8),)])
-        plans += [type(plan)([], planner_data=own)] * 8
-    _, taken = timed(lambda: sent(planner.create_global_plan(sent(plans))[0]))
+        descriptions += [description._replace(holders=[(range(first, first + 8),)])] * 8
+    _, taken = timed(lambda: saver.plan(sent(descriptions)))
+    saver.close()
     yield "hybrid save: the coordinator's plan, s", taken
 
 
 def plan_a_load(folder: Path, ranks: int, layers: int, title: str) -> Figures:
-    planner = PackedLoadPlanner(folder, narrow_llama(ranks // 3, ranks, layers), ranks // 3, ranks)
-    plan, taken = timed(lambda: planner.set_up_planner({}) or planner.create_local_plan())
+    loader = Loader(folder, narrow_llama(ranks // 3, ranks, layers), ranks // 3, ranks)
+    claim, taken = timed(loader.plan)
     yield f"load on {title}: a rank's plan, s", taken
-    _, taken = timed(lambda: planner.create_global_plan(sent([plan] * ranks)))
+    _, taken = timed(lambda: loader.check(sent([claim] * ranks)))
     yield f"load on {title}: the coordinator's plan, s", taken
 
 
@@ -126,7 +117,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             for title, figure in (
                 *plan_a_save(Path(name), ranks, args.layers),
-                *plan_a_hybrid_save(ranks, args.layers),
+                *plan_a_hybrid_save(Path(name), ranks, args.layers),
                 *plan_a_load(Path(name), ranks, args.layers, "as many"),
                 *plan_a_load(Path(name), ranks * 3 // 4, args.layers, "3/4 as many"),
             ):

@@ -13,8 +13,10 @@ from fsdp_lowbit_state.errors import (
 if TYPE_CHECKING:
     from fsdp_lowbit_state.adapters import Adapter, register_adapter
     from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+    from fsdp_lowbit_state.formats.finding import latest
     from fsdp_lowbit_state.integrations.switch import disable, enable
-    from fsdp_lowbit_state.packed.api import LoadReport, async_save, latest, load, save
+    from fsdp_lowbit_state.packed.api import async_save, load, save
+    from fsdp_lowbit_state.packed.loading import LoadReport
     from fsdp_lowbit_state.packed.reader import PackedReader
 
 __version__ = "0.2.0"
@@ -40,8 +42,10 @@ __all__ = [
 _MODULES = {
     "adapters": ("Adapter", "register_adapter"),
     "checkpointable": ("make_fsdp_checkpointable",),
+    "formats.finding": ("latest",),
     "integrations.switch": ("disable", "enable"),
-    "packed.api": ("LoadReport", "async_save", "latest", "load", "save"),
+    "packed.api": ("async_save", "load", "save"),
+    "packed.loading": ("LoadReport",),
     "packed.reader": ("PackedReader",),
 }
 

@@ -6,15 +6,19 @@ Lightning's wrappers inherit from the class of the optimizer and call its method
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from fsdp_lowbit_state import portable
 from fsdp_lowbit_state.adapters import Adapter
 from fsdp_lowbit_state.adapters.registry import Match, find_adapter
+from fsdp_lowbit_state.errors import UnsupportedOptimizerError
+from fsdp_lowbit_state.patching import replaced
 
 
 class Checkpointable:
@@ -77,6 +81,48 @@ def layers(optimizer: Any) -> Iterator[Any]:
 def unwrap(optimizer: Any) -> Any:
     *_, inner = layers(optimizer)
     return inner
+
+
+def held_optimizers(optimizer: Any) -> list[Optimizer]:
+    """The optimizers among an optimizer's attributes that have state of their own."""
+    own_state = getattr(optimizer, "state", None)
+    members = [x for key, x in vars(optimizer).items() if key not in ("state", "param_groups")]
+    return [
+        member
+        for member in tree_leaves(members)
+        if isinstance(member, Optimizer) and getattr(member, "state", member) is not own_state
+    ]
+
+
+def stateful_wrapper(optimizer: Any) -> Any | None:
+    """A wrapper around the optimizer that keeps state of its own, as Lookahead does."""
+    for wrapper, inner in itertools.pairwise(layers(optimizer)):
+        # The frameworks' wrappers inherit the optimizer's class, or pass everything on to it.
+        if isinstance(wrapper, type(inner)) or type(wrapper).__name__ == "AcceleratedOptimizer":
+            continue
+        has_own = vars(wrapper).get("state", inner.state) is not inner.state
+        if has_own or _adds_to_state_dict(wrapper, inner):
+            return wrapper
+    return None
+
+
+def _adds_to_state_dict(wrapper: Any, inner: Any) -> bool:
+    """Tried on an empty state dict, since the real one is as large as fp32 state."""
+    try:
+        with replaced(inner, "state_dict", lambda: {"state": {}, "param_groups": []}):
+            return bool(wrapper.state_dict() != inner.state_dict())
+    except (LookupError, AttributeError):  # it needs the real one, or has no method of its own
+        return True
+
+
+def require_stateless_wrappers(optimizer: Any) -> None:
+    """For a route that saves only the innermost optimizer."""
+    if (wrapper := stateful_wrapper(optimizer)) is not None:
+        raise UnsupportedOptimizerError(
+            f"{type(wrapper).__name__} keeps state of its own beside the optimizer that it wraps, "
+            "and this kind of checkpoint would lose it. Save the wrapper's state_dict() with "
+            "torch.save. Or pass its .optimizer here, and save the wrapper's own state yourself."
+        )
 
 
 @functools.cache

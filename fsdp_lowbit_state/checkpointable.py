@@ -1,21 +1,22 @@
 """`make_fsdp_checkpointable`, and the checks by which it refuses state that it cannot carry."""
 
+import functools
 import importlib
-import sys
 from typing import Any, TypeVar
 
 import torch
+import wrapt
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from fsdp_lowbit_state import attach, native, ordinary, portable, sharding
+from fsdp_lowbit_state import attach, history, native, ordinary, portable, sharding
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 
 OptimizerT = TypeVar("OptimizerT")
 
-# Our module with the patches for each library, which apply if the program has imported it.
+# Our module with the patches for each library, which apply once the program has imported it.
 _AMENDMENTS = {
     "torch": "torch_patches",
     "accelerate": "integrations.accelerate",
@@ -44,13 +45,16 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
     inner = attach.unwrap(optimizer)
     _check_optimizer(inner)
     _check_state(inner)
+    if packed:
+        attach.require_stateless_wrappers(optimizer)
 
     if match := attach.match_of(inner):
         attach.attach(optimizer, match)
     if packed:
         inner.saves_packed = True
     inner._is_protected = True
-    _amend_libraries()
+    history.note_state(inner)
+    amend_libraries()
     if not any(isinstance(hook, _Watch) for hook in inner._optimizer_step_post_hooks.values()):
         inner.register_step_post_hook(_Watch())
         if match is None:
@@ -59,20 +63,27 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
     return optimizer
 
 
-def _amend_libraries() -> None:
+@functools.cache
+def amend_libraries() -> None:
+    """Patch each library now if it has been imported, and otherwise when it is."""
     for library, module in _AMENDMENTS.items():
-        if library in sys.modules:
-            for patch in importlib.import_module(f"{__package__}.{module}").PATCHES:
-                patch.apply()
+        wrapt.register_post_import_hook(functools.partial(_amend, module), library)
+
+
+def _amend(module: str, library: Any) -> None:
+    for patch in importlib.import_module(f"{__package__}.{module}").PATCHES:
+        patch.apply()
 
 
 def _check_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
-    # As torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer do.
-    members = tree_leaves({k: v for k, v in vars(optimizer).items() if k != "state"})
-    if not hasattr(optimizer, "state") or any(map(_is_unprotected, members)):
+    held = [one for one in attach.held_optimizers(optimizer) if not attach.is_protected(one)]
+    # Trainer's layer-wise optimizers and SAM leave theirs out of the state dict.
+    leaves_them_out = held and type(optimizer).state_dict is Optimizer.state_dict
+    # torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer have low-bit state in it.
+    if not hasattr(optimizer, "state") or leaves_them_out or any(map(_is_low_bit, held)):
         raise UnsupportedOptimizerError(
             f"Cannot checkpoint {name}: it keeps its state in other optimizers, in a layout of its "
             "own. Pass the inner optimizers to make_fsdp_checkpointable and checkpoint those, and "
@@ -80,11 +91,8 @@ def _check_optimizer(optimizer: Any) -> None:
         )
 
 
-def _is_unprotected(member: Any) -> bool:
-    """Whether this is a low-bit optimizer that has not been made checkpointable."""
-    if not isinstance(member, Optimizer) or isinstance(member, attach.Checkpointable):
-        return False
-    match = attach.match_of(member)
+def _is_low_bit(optimizer: Optimizer) -> bool:
+    match = attach.match_of(optimizer)
     return match is not None and match.library_class is not torch.optim.Adam
 
 
@@ -105,12 +113,18 @@ def _check_state(optimizer: Optimizer) -> None:
 
 
 class _Watch:
-    """A step hook that checks new state, so that a refusal does not wait for the first save."""
+    """A step hook that checks new state, so that a refusal does not wait for the first save.
+
+    It also notes which parameters are being trained.
+    """
 
     def __init__(self) -> None:
         self._checked = 0
 
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and len(optimizer.state) != self._checked:
+        if torch.compiler.is_compiling():
+            return
+        history.note_step(optimizer)
+        if len(optimizer.state) != self._checked:
             _check_state(optimizer)
             self._checked = len(optimizer.state)

@@ -1,13 +1,38 @@
 """What all readers and writers of files share."""
 
 import contextlib
+import errno
 import os
+import re
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
-from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 
 PathLike = str | os.PathLike[str]
+
+# One slash is enough, since `Path` makes one of two. One letter would be a drive.
+_URL = re.compile(r"([a-z][a-z0-9+]+)(::|:/)", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
+# How network and FUSE file systems say that they do not sync folders.
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
+
+
+def local_path(path: PathLike) -> Path:
+    """The path that a user means: ``~`` is expanded, and the only URLs are ``file://`` ones."""
+    if not isinstance(path, str | os.PathLike):
+        hint = " latest() gives None if it finds no checkpoint." if path is None else ""
+        raise CheckpointError(f"Expected a path, but got {path!r}.{hint}")
+    text = os.fspath(path)
+    if file_url := _FILE_URL.fullmatch(text):
+        return Path(urllib.parse.unquote(file_url[1]))
+    if _URL.match(text):
+        raise UnknownFormatError(
+            f"{text!r} is a URL, but only local and mounted folders are supported. Save to a "
+            "folder and upload it, or download the checkpoint first."
+        )
+    return Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager
@@ -24,9 +49,32 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Wait until a file's contents are on the disk, or a folder's names where that is possible."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC or not path.is_dir():
+            raise
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other jobs from saving to a folder, where the system has locks."""
+    with contextlib.ExitStack() as stack:
+        try:
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Closing would not unlock it if a child has been forked meanwhile.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        except BlockingIOError:
+            raise CheckpointError("Another job is saving to this folder. Stop it.") from None
+        except (ImportError, OSError):
+            pass
+        yield

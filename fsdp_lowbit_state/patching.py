@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,15 +35,29 @@ class Patch:
             self._replaced = None
 
 
+class FunctionPatch(Patch):
+    """For a module's function, which is also replaced wherever it has been imported by name."""
+
+    def apply(self) -> None:
+        super().apply()
+        patched = getattr(self._owner, self._name)
+        for module in list(sys.modules.values()):
+            # Not `getattr`, which would make lazy modules import things.
+            if inspect.getattr_static(module, self._name, None) is self._replaced:
+                setattr(module, self._name, patched)
+
+
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute for the duration of a block."""
-    before = getattr(owner, name)
+    before, was_its_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
         setattr(owner, name, before)
+        if not was_its_own:  # as a method is not
+            vars(owner).pop(name, None)
 
 
 def instances(kind: type) -> list[Any]:

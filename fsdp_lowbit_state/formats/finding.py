@@ -1,6 +1,8 @@
 """Recognises the format of a path, and finds the newest checkpoint in a run's output folder."""
 
+import contextlib
 import functools
+import glob
 import os
 import re
 import zipfile
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
-from fsdp_lowbit_state.files import PathLike, reading
+from fsdp_lowbit_state.files import PathLike, local_path, reading
 from fsdp_lowbit_state.formats import (
     colossalai,
     dcp,
@@ -20,11 +22,11 @@ from fsdp_lowbit_state.formats import (
     pairing,
     sizes,
     torch_file,
+    unfinished,
 )
 from fsdp_lowbit_state.formats.source import Source
-from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.packed import background, catalog, manifest
 
-_MAX_DEPTH = 4  # as in lightning_logs/version_0/checkpoints/last.ckpt
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar")
 _LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # a checkpoint, even if it is empty
@@ -32,11 +34,12 @@ _STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # a checkpoint, even i
 
 def open_checkpoint(path: PathLike) -> Source:
     """Read the metadata of the checkpoint at ``path``, or of the newest one under it."""
-    given = Path(path)
+    given = local_path(path)
     if not given.exists():
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
         found = given if _reader(given) else _newest(given)
+        unfinished.require_finished(found)
     if (read := _reader(found)) is None:
         raise CheckpointError(
             f"{str(found)!r} is unfinished: it holds no optimizer state. Give an earlier one."
@@ -46,12 +49,76 @@ def open_checkpoint(path: PathLike) -> Source:
         sizes.check(source)
     if found != given:
         source.notes.insert(0, f"This is the newest checkpoint under {str(given)!r}.")
+        source.notes[1:1] = [
+            f"{str(later)!r} is unfinished, and was passed over."
+            for later in _later_steps(given, found)
+            if not any(catalog.find(later))
+        ]
     if not source.keeps_keys and source.format != "packed":
         pairing.unwrap_names(source)
     pairing.pair(source)
     if not source.has_buckets:
         masters.rebuild(source)
     return source
+
+
+def latest(run_dir: PathLike) -> Path | None:
+    """The packed checkpoint in or below ``run_dir`` from which the run should go on, or None.
+
+    That is the one that was saved last, among those that have optimizer state and no NaN if there
+    are any. A damaged one is not passed over, since that would lose progress: loading it fails.
+
+    Not collective. It waits for this process's `async_save`, so that all ranks agree.
+
+    Raises:
+        CheckpointError: A folder cannot be read, or the newest checkpoint is not a packed one.
+    """
+    background.wait()
+    found = _newest_packed(local_path(run_dir))
+    if found is not None and not manifest.is_in(found):
+        raise CheckpointError(
+            f"The newest checkpoint, {str(found)!r}, is not a packed one. Resume from it with the "
+            "code that saved it, or convert it with `fsdp-lowbit-state convert --to packed`."
+        )
+    return found
+
+
+def _newest_packed(root: Path) -> Path | None:
+    """None if the run has no packed checkpoint. A later one in another format wins."""
+    if not (folders := list(catalog.find(root))):
+        return None
+    newest = catalog.newest(folders)
+    committed = (newest / manifest.NAME).stat().st_mtime_ns
+    for later in _later_steps(root, _with_its_framework_s_files(newest, root)):
+        if any(folder.is_relative_to(later) for folder in folders):
+            continue
+        with contextlib.suppress(CheckpointError), reading(later):  # if it is unfinished
+            unfinished.require_finished(later)
+            if later.stat().st_mtime_ns > committed and (read := _reader(later)) and read():
+                return later
+    return newest
+
+
+def _with_its_framework_s_files(folder: Path, root: Path) -> Path:
+    is_a_part = folder != root and frameworks.is_part(folder)
+    return folder.parent if is_a_part else folder
+
+
+def _later_steps(root: Path, found: Path) -> list[Path]:
+    """The paths that differ from ``found`` only by higher numbers, the highest first."""
+    parts = _numbered(root, found)
+    if len(parts) == 1:
+        return []
+    pattern = "*".join(map(glob.escape, parts[::2]))
+    alike = {path: _numbered(root, path) for path in root.glob(pattern)}
+    later = [path for path, own in alike.items() if own[::2] == parts[::2] and own > parts]
+    return sorted(later, key=alike.__getitem__, reverse=True)
+
+
+def _numbered(root: Path, path: Path) -> list[Any]:
+    """A path below ``root``, as text and numbers in turn."""
+    parts = re.split(r"(\d+)", str(path.relative_to(root)))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _reader(path: Path) -> Callable[[], Source] | None:
@@ -75,7 +142,9 @@ def _reader(path: Path) -> Callable[[], Source] | None:
 
 
 def _newest(root: Path) -> Path:
-    found = list(_candidates(root, _MAX_DEPTH))
+    if (newest := _newest_packed(root)) is not None:
+        return _with_its_framework_s_files(newest, root)
+    found = list(_candidates(root, catalog.MAX_DEPTH))
     # Beside its checkpoints, a run leaves files such as training_args.bin and its final weights.
     found = (
         [path for path in found if path.is_dir() or path.suffix == ".ckpt"]
@@ -89,13 +158,10 @@ def _newest(root: Path) -> Path:
         raise UnknownFormatError(
             f"{str(root)!r} is no checkpoint of a known format, and has none in it."
         )
-    if all(map(manifest.is_in, found)) and len({path.parent for path in found}) == 1:
-        return max(found, key=manifest.commit_time)
 
     # Times do not survive copying, so we go by numbers, where nothing else tells the paths apart.
     def parts(path: Path) -> list[Any]:
-        text = str(path.relative_to(root)).replace("last.ckpt", "last-v0.ckpt")
-        return [int(x) if index % 2 else x for index, x in enumerate(re.split(r"(\d+)", text))]
+        return _numbered(root, path.with_name(path.name.replace("last.ckpt", "last-v0.ckpt")))
 
     has_last = {path.parent for path in found if _LAST.fullmatch(path.name)}
     found = [path for path in found if path.parent not in has_last or _LAST.fullmatch(path.name)]
@@ -113,7 +179,7 @@ def _several(root: Path, found: list[Path]) -> UnknownFormatError:
 
 def _candidates(folder: Path, depth: int) -> Iterator[Path]:
     for path in sorted(folder.iterdir()) if depth else ():
-        if path.name.startswith(".") or not os.access(path, os.R_OK):
+        if catalog.is_hidden(path):
             continue
         if path.is_file():
             if path.suffix in _SUFFIXES or (not path.suffix and zipfile.is_zipfile(path)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.files import reading
-from fsdp_lowbit_state.formats import archive, dcp, packed, state_dicts
+from fsdp_lowbit_state.formats import archive, dcp, packed, state_dicts, unfinished
 from fsdp_lowbit_state.formats.source import Problem, Source
 from fsdp_lowbit_state.formats.storage import Storage
 from fsdp_lowbit_state.formats.tensors import SavedTensor
@@ -35,8 +35,14 @@ def recognises(folder: Path) -> bool:
     return any(_MARKS.fullmatch(path.name) for path in folder.iterdir())
 
 
+def is_part(path: Path) -> bool:
+    """Whether a folder has the name under which the frameworks keep a packed checkpoint."""
+    is_named = _MODEL_FOLDER.fullmatch(path.name) or re.fullmatch(r"optimizer_\d+", path.name)
+    return bool(is_named)
+
+
 def read(folder: Path) -> Source:
-    paths = sorted(folder.iterdir())
+    paths = sorted(path for path in folder.iterdir() if not unfinished.MARKER.match(path.name))
     source = Source(folder, "", [])
     formats = []
     folders = [p for p in paths if _MODEL_FOLDER.fullmatch(p.name) and manifest.is_in(p)]
@@ -80,7 +86,7 @@ def _add_part(source: Source, path: Path) -> str:
         if source.weights:
             source.others[path.name,] = source.models[path.name,] = part.weights
         source.weights = source.weights or part.weights
-        for field in ("files", "checks", "notes"):
+        for field in ("files", "checks", "notes", "other_versions"):
             getattr(source, field).extend(getattr(part, field))
         source.world_size, source.topology = part.world_size, part.topology
         source.versions = part.versions

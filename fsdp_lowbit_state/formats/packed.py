@@ -30,7 +30,24 @@ def read(folder: Path) -> Source:
     source.weights |= {alias: source.weights[name] for alias, name in ties.items()}
     source.optimizers = _optimizers(checkpoint)
     _add_objects(source, checkpoint)
+    _add_other_versions(source, checkpoint)
     return source
+
+
+def _add_other_versions(source: Source, checkpoint: stored.Checkpoint) -> None:
+    """See Note [Replicas that differ]."""
+    saved = checkpoint.manifest
+    for rank in range(saved.world_size) if saved.differing else ():
+        own = set(checkpoint.records(rank, "its versions").values())
+        moments = (moment for record in own if record.boxes for moment in record.fields.values())
+        for moment in moments:
+            source.checks += [functools.partial(moment.file.verify, key) for key in moment.arrays]
+    source.other_versions = sorted(saved.with_several_versions())
+    if source.other_versions:
+        source.notes.append(
+            f"{len(source.other_versions)} values, such as {source.other_versions[0]!r}, differed "
+            "between the ranks. Only a load on the same layout gets each rank's own back."
+        )
 
 
 def _tensor(shape: layout.Shape, pieces: list[stored.Piece], field: str) -> SavedTensor:
@@ -83,7 +100,7 @@ def _add_objects(source: Source, checkpoint: stored.Checkpoint) -> None:
         for file in checkpoint.files(rank, "the list of objects"):
             for key in found.keys() & file.arrays.keys():
                 array = file.arrays[key]
-                source.checks.append(functools.partial(file.read, key, 0, array.numel))
+                source.checks.append(functools.partial(file.verify, key))
                 found[key].append(archive.load(file.path, array.offset, array.nbytes))
     for key, values in found.items():
         kind, _, name = key.partition("/")

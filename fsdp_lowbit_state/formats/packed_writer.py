@@ -2,7 +2,6 @@
 
 import functools
 import shutil
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -52,7 +51,9 @@ def write(folder: Path, source: Source, advance: Callable[[int], object]) -> Non
     for key, value in source.others.items():
         plan.add_object("extra/" + dotted(key), value)
 
-    plan.manifest.topology = [f"converted from {source.format}", *source.topology]
+    plan.manifest.topology = [manifest.CONVERTED + source.format, *source.topology]
+    # Converting an old checkpoint into a run's folder must not make it the newest.
+    plan.manifest.committed_ns = max(path.stat().st_mtime_ns for path in source.files)
     plan.manifest.versions = {"fsdp_lowbit_state": fsdp_lowbit_state.__version__}
     plan.write(folder, thread_count([*source.moments(), *source.weight_tensors().values()]))
 
@@ -150,7 +151,6 @@ class _Plan:
         new.world_size, new.files = len(self._records), [[] for _ in self._records]
         for rank, info in threads.run_all(tasks, thread_limit):
             new.files[rank].append(info)
-        new.committed_ns = time.time_ns()
         manifest.commit(new, folder, generation)
 
 

@@ -138,6 +138,7 @@ class Source:
         checks: Verify the checksums that reading all the tensors does not.
         keeps_keys: Whether a conversion to DCP puts everything under the keys that it has here.
         unread: Files beside it that are of no concern here, such as random state.
+        other_versions: Values that differed between the ranks. Only the first rank's are here.
         has_buckets: Whether its "parameters" are flat buffers that each hold many.
         obstacle: Why it cannot be converted or compared, though it may be sound.
         unknown_settings: Why its parameters' settings cannot be told, which a conversion needs.
@@ -158,6 +159,7 @@ class Source:
     checks: list[Callable[[], object]] = field(default_factory=list)
     keeps_keys: bool = False
     unread: list[str] = field(default_factory=list)
+    other_versions: list[str] = field(default_factory=list)
     has_buckets: bool = False
     obstacle: Problem | None = None
     unknown_settings: Problem | None = None

@@ -152,6 +152,11 @@ class DataFile:
         self._read_range(key, start * dtype.itemsize, as_bytes(values))
         return values
 
+    def verify(self, key: str) -> None:
+        """Read all of an array, a slice at a time."""
+        for start in range(0, size := self.arrays[key].nbytes, SLICE_BYTES):
+            self._read_verified(key, start, memoryview(bytearray(min(SLICE_BYTES, size - start))))
+
     def read_into(self, key: str, start: int, out: Tensor) -> None:
         """Fill at most `SLICE_BYTES` on any device, with an array's bytes from ``start`` on."""
         if _is_direct(out):

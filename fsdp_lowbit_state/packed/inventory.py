@@ -1,18 +1,37 @@
 """Lists what this rank has been asked to save or load."""
 
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fsdp_lowbit_state import names
+from fsdp_lowbit_state import history, names
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
+from fsdp_lowbit_state.packed import hooks
 from fsdp_lowbit_state.packed.shards import Ranks, Shard, of_flat_parameter, of_tensor
+
+
+class Scales(NamedTuple):
+    """What decodes a 4-bit weight of bitsandbytes."""
+
+    absmax: Shard
+    fixed: list[Shard]  # what the layer saves a copy of, and cannot load
+
+
+class _StateDict(NamedTuple):
+    """Entries of a module's state dict, which a load may have to hand back to it."""
+
+    module: nn.Module
+    entries: dict[str, Any]
+    name_of: dict[str, str]
 
 
 @dataclass
@@ -21,35 +40,69 @@ class Inventory:
     aliases: dict[str, str] = field(default_factory=dict)  # further names of tied tensors
     objects: dict[str, Any] = field(default_factory=dict)  # the modules' extra state
     live: set[Tensor] = field(default_factory=set)  # the parameters and buffers themselves
-    _entries: list[tuple[nn.Module, dict[str, Any], dict[str, str]]] = field(default_factory=list)
+    scales: dict[Shard, Scales] = field(default_factory=dict)  # by the shard that has the codes
+    optional: set[str] = field(default_factory=set)  # names that release 0.2.0 did not save
+    state_dicts: list[_StateDict] = field(default_factory=list)
+    fsdp1_state_dicts: list[_StateDict] = field(default_factory=list)  # without the parameters
+    fsdp1_hooked: list[_StateDict] = field(default_factory=list)  # with only what hooks add
 
-    def hand_back(self, objects: Mapping[str, Any], loaded: Sequence[Shard]) -> None:
-        """Give the modules their extra state, and the tensors that their hooks had made."""
-        filled = set(loaded)
-        for model, entries, name_of in self._entries:
-            state = {key: objects[name] for key, name in name_of.items() if name in objects}
-            if FullyShardedDataParallel.fsdp_modules(model):
-                for key, value in state.items():
-                    model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
-                continue
-            tensors = {
-                k: v for k, v in entries.items() if k not in state and self.shards[v] in filled
-            }
-            if state or not self.live.issuperset(tensors.values()):
-                ignored = model.load_state_dict(tensors | state, strict=False).unexpected_keys
-                _require_unchanged(model, {key: tensors[key] for key in tensors.keys() & ignored})
+    def add(
+        self, model: nn.Module, entries: Mapping[str, Any], ranks: Ranks, prefix: str = ""
+    ) -> dict[str, str]:
+        """Add entries of a state dict, and return the name of each key."""
+        name_of = {key: names.of_key(model, prefix + key) for key in entries}
+        for key, value in entries.items():
+            name = name_of[key]
+            if not isinstance(value, Tensor) or key.endswith(names.EXTRA_STATE):
+                self.objects[name] = value
+            elif value not in self.shards:
+                self.shards[value] = of_tensor(name, value, ranks)
+            elif name != (first := self.shards[value].segments[0].name):
+                self.aliases[name] = first
+        return name_of
+
+    def restore_module_state(self, objects: Mapping[str, Any], loaded: Container[Shard]) -> None:
+        """Give the modules their extra state and what their hooks had made, and run load hooks."""
+
+        def restored(state_dict: _StateDict) -> dict[str, Any]:
+            _, entries, name_of = state_dict
+            tensors = {k: v for k, v in entries.items() if name_of[k] not in self.objects}
+            found = OrderedDict((k, v) for k, v in tensors.items() if self.shards[v] in loaded)
+            found |= {key: objects[name] for key, name in name_of.items() if name in objects}
+            vars(found).update(getattr(entries, "__dict__", {}))  # the modules' versions
+            return found
+
+        for state_dict in self.state_dicts:
+            model, found = state_dict.module, restored(state_dict)
+            is_live = all(isinstance(x, Tensor) and x in self.live for x in found.values())
+            if not is_live or any(map(hooks.on_load, model.modules())):
+                ignored = getattr(model.load_state_dict(found, strict=False), "unexpected_keys", ())
+                _require_unchanged(model, {key: found[key] for key in found.keys() & ignored})
+        for model, _, name_of in self.fsdp1_state_dicts:
+            for key, name in name_of.items():
+                if name in objects:
+                    model.get_submodule(key.rpartition(".")[0]).set_extra_state(objects[name])
+        for state_dict in self.fsdp1_hooked:
+            with hooks.sharded_state_dicts(module := state_dict.module):
+                (entries := module.state_dict()).update(restored(state_dict))
+                module.load_state_dict(entries, strict=False)
+
+    def mark_trained(self, shards: Iterable[Shard]) -> None:
+        chosen = set(shards)
+        history.mark_trained(tensor for tensor, shard in self.shards.items() if shard in chosen)
 
     def synchronize(self) -> None:
         """Finish the work that is queued, since other threads will use other streams."""
         for device in {shard.tensor.device for shard in self.shards.values()}:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            if device.type not in ("cpu", "meta"):
+                torch.accelerator.synchronize(device)
 
 
 def _require_unchanged(model: nn.Module, ignored: Mapping[str, Tensor]) -> None:
-    """A module may save what it cannot load, as bitsandbytes' 4-bit layers do."""
+    """A module may save a tensor that it cannot load."""
     own = model.state_dict() if ignored else {}
-    if changed := sorted(key for key, saved in ignored.items() if not torch.equal(own[key], saved)):
+    tensors = {key: saved for key, saved in ignored.items() if isinstance(saved, Tensor)}
+    if changed := sorted(key for key, saved in tensors.items() if not torch.equal(own[key], saved)):
         raise InvalidStateError(
             f"The model cannot load {changed[0]!r}, and its own differs from the saved one. Build "
             "it from the base weights that it was saved with."
@@ -60,10 +113,16 @@ class State(NamedTuple):
     """The arguments of a save or a load, taken apart."""
 
     inventory: Inventory
+    which_weights: str
     weights: list[Shard]
+    trained: set[Shard]  # the parameters that are trainable, or have been trained
     optimizers: list[Any]
     objects: dict[str, dict[str, Any]]  # by kind: the modules' own, extra, and per_rank
-    world_size: int
+
+    @property
+    def continues_a_run(self) -> bool:
+        """Whether a load is a resume, as opposed to taking a base model to start from."""
+        return self.which_weights == "trainable" or bool(self.optimizers)
 
     @classmethod
     def of(
@@ -80,14 +139,23 @@ class State(NamedTuple):
             raise CheckpointError(f"Expected a torch.nn.Module as the model, but got a {wrong[0]}.")
         if weights not in ("all", "trainable", "none"):
             raise CheckpointError(f"weights must be 'all', 'trainable' or 'none', not {weights!r}.")
+        several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers = [one for one in several if one is not None]
+        for one in optimizers:
+            history.note_state(one)
         inventory = take(models, ranks)
+        trained = {
+            shard
+            for tensor, shard in inventory.shards.items()
+            if shard.is_parameter and (tensor.requires_grad or history.was_trained(tensor))
+        }
         shards = [
             shard
             for tensor, shard in inventory.shards.items()
             if weights == "all"
             or (
                 weights == "trainable"
-                and (tensor.requires_grad if shard.is_parameter else tensor in inventory.live)
+                and (shard in trained if shard.is_parameter else tensor in inventory.live)
             )
         ]
         for shard in shards:
@@ -100,14 +168,12 @@ class State(NamedTuple):
             raise CheckpointError(
                 f"The keys of extra and per_rank are strings, unlike {wrong[0]!r}."
             )
-        several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        optimizers = [one for one in several if one is not None]
-        return cls(inventory, shards, optimizers, objects, len(ranks))
+        return cls(inventory, weights, shards, trained, optimizers, objects)
 
 
 @torch.no_grad()
 def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
-    """List the models' tensors, without communicating.
+    """List the models' tensors. Only an FSDP1 model with state-dict hooks has to communicate.
 
     Args:
         group_ranks: The global rank of each rank that takes part in the checkpoint.
@@ -115,20 +181,13 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
     inventory, ranks = Inventory(), Ranks(group_ranks)
     for model in models:
         if FullyShardedDataParallel.fsdp_modules(model):
-            entries = _take_fsdp1(model, inventory, ranks)
+            _take_fsdp1(model, inventory, ranks)
         else:
             entries = model.state_dict(keep_vars=True)
+            name_of = inventory.add(model, entries, ranks)
+            inventory.state_dicts.append(_StateDict(model, entries, name_of))
         inventory.live.update(model.parameters(), model.buffers())
-        name_of = {key: names.of_key(model, key) for key in entries}
-        inventory._entries.append((model, entries, name_of))
-        for key, value in entries.items():
-            name = name_of[key]
-            if not isinstance(value, Tensor) or key.endswith(names.EXTRA_STATE):
-                inventory.objects[name] = value
-            elif value not in inventory.shards:
-                inventory.shards[value] = of_tensor(name, value, ranks)
-            elif name != (first := inventory.shards[value].segments[0].name):
-                inventory.aliases[name] = first
+        _take_scales(model, inventory, ranks)
 
     seen: set[str] = set()
     for name, *_ in (segment for shard in inventory.shards.values() for segment in shard.segments):
@@ -146,8 +205,29 @@ def _require_plain(name: str, tensor: Tensor) -> None:
         )
 
 
-def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: Ranks) -> dict[str, Any]:
-    """Add the flat parameters, and return the other entries of the state dict, with no gather."""
+def _take_scales(model: nn.Module, inventory: Inventory, ranks: Ranks) -> None:
+    """Find the scales of bitsandbytes' 4-bit layers, which their state dicts lack once sharded."""
+    layers = [(path, m) for path, m in model.named_modules() if vars(m).get("quant_state")]
+    if not layers:
+        return
+    by_name = {names.canonical(s.segments[0].name): s for s in inventory.shards.values()}
+    for path, layer in layers:
+        if (codes := inventory.shards.get(getattr(layer, "weight", None))) is None:  # type: ignore[arg-type]
+            continue
+        state = getattr(layer.weight, "quant_state", None) or layer.quant_state
+        prefix, shards = f"{path}.weight.".lstrip("."), {}
+        for key, value in state.as_dict(packed=True).items():
+            if (shard := by_name.get(names.canonical(prefix + key))) is None:
+                name = f"{codes.segments[0].name}.{key}"
+                shard = inventory.shards.setdefault(value, of_tensor(name, value, ranks))
+                inventory.optional.add(name)
+            shards[key] = shard
+        fixed = [shard for key, shard in shards.items() if not key.endswith("absmax")]
+        inventory.scales[codes] = Scales(shards["absmax"], fixed)
+
+
+def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: Ranks) -> None:
+    """Add the flat parameters and the other entries of the state dict, with no gather."""
     units: dict[Any, list[str]] = {}
     for name, unit in _get_fqn_to_fsdp_param_info(model).items():
         units.setdefault(unit.handle, []).append(name)
@@ -168,4 +248,22 @@ def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: Ranks) -> dict[st
     for path, module in model.named_modules(remove_duplicate=False):
         if not isinstance(module, FullyShardedDataParallel):
             module._save_to_state_dict(entries, f"{path}." if path else "", keep_vars=True)
-    return {key: value for key, value in entries.items() if not hasattr(value, "_fsdp_flattened")}
+    entries = {key: x for key, x in entries.items() if not hasattr(x, "_fsdp_flattened")}
+    name_of = inventory.add(model, entries, ranks)
+    inventory.fsdp1_state_dicts.append(_StateDict(model, entries, name_of))
+
+    flattened = [name for unit_names in units.values() for name in unit_names]
+    for prefix, module in hooks.fsdp1_scopes(model, flattened).items():
+        added = {}
+        if any(map(hooks.on_save, module.modules())):
+            known = {*map(names.canonical, (*flattened, *inventory.aliases, *entries))}
+            with hooks.sharded_state_dicts(module):
+                added = {
+                    key: value
+                    for key, value in module.state_dict().items()
+                    if names.canonical(prefix + key) not in known
+                    and not isinstance(value, ShardedTensor | DTensor)
+                }
+        name_of = inventory.add(model, added, ranks, prefix)
+        inventory.optional.update(name_of.values())
+        inventory.fsdp1_hooked.append(_StateDict(module, added, name_of))

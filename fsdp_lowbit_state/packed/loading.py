@@ -1,39 +1,80 @@
-"""DCP's planner and storage reader for loading a packed checkpoint into a model and optimizers.
+"""The steps of loading a packed checkpoint into a model and optimizers: plan, check and fill.
 
 Planning reads the manifest and the headers, and checks everything that can be checked without
-the data. DCP lets no rank go on to change anything until every rank's plan has succeeded.
+the data. No rank goes on to change anything until every rank's plan has succeeded.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.futures import Future
+import torch.distributed as dist
 
 from fsdp_lowbit_state import param_groups
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
+from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.moments import Moment, PlainMoment
-from fsdp_lowbit_state.packed import optimizers, stored, threads, transfer, values
+from fsdp_lowbit_state.packed import optimizers, replicas, stored, threads, transfer, values
+from fsdp_lowbit_state.packed.group import CheckpointGroup
 from fsdp_lowbit_state.packed.inventory import State
-from fsdp_lowbit_state.packed.manifest import MODEL
+from fsdp_lowbit_state.packed.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.matching import Matcher
 from fsdp_lowbit_state.packed.records import VALUES
 from fsdp_lowbit_state.packed.transfer import Wanted
 
 
-@dataclass
-class Outcome:
-    """What this rank has loaded."""
+@dataclass(frozen=True, repr=False)
+class LoadReport:
+    """What `load` did, on all ranks together. Tensors go by ``"<section>/<parameter name>"``.
 
-    errors: torch.Tensor  # for each of the planner's keys: relative, or -1 if nothing was loaded
-    objects: dict[str, dict[str, Any]] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
-    low_bit_elements: int = 0
-    state_elements: int = 0
+    Attributes:
+        exact: The tensors that have exactly the saved values.
+        requantized: Those that were converted, each with its largest relative error in any shard
+            and moment.
+        from_first_replica: The tensors and ``extra`` values that differed between the ranks that
+            saved them, if the layout has changed. All ranks now have the first one's.
+        low_bit_fraction: The share of the optimizers' elements that are now stored as codes.
+        extra: The saved ``extra`` values that were not loaded in place.
+        per_rank: Likewise, of this rank's ``per_rank``.
+        skipped: The keys of ``per_rank``, if they were saved on another number of ranks.
+        world_size: The number of ranks that saved the checkpoint.
+        topology: The ways in which they had sharded the model, for people to read.
+        versions: Of their libraries.
+    """
+
+    exact: tuple[str, ...]
+    requantized: dict[str, float]
+    from_first_replica: tuple[str, ...]
+    low_bit_fraction: float
+    extra: dict[str, Any]
+    per_rank: dict[str, Any]
+    skipped: tuple[str, ...]
+    world_size: int
+    topology: tuple[str, ...]
+    versions: dict[str, str]
+
+    def __repr__(self) -> str:
+        worst = f" (error up to {max(self.requantized.values()):.2g})" if self.requantized else ""
+        count = len(self.from_first_replica)
+        replaced = f", {count} from the first replica" if count else ""
+        skipped = f", skipped {list(self.skipped)}" if self.skipped else ""
+        return (
+            f"LoadReport({len(self.exact)} exact, {len(self.requantized)} requantized{worst}"
+            f"{replaced}, {self.low_bit_fraction:.1%} of the optimizer state low-bit{skipped})"
+        )
+
+
+class Claim(NamedTuple):
+    """What a rank tells the first about its plan."""
+
+    committed_ns: int
+    tensors: numpy.ndarray  # a bit for each saved one
+    wants_weights: bool
+    wants_state: bool
+    has_own_versions: bool
 
 
 class _Fill(NamedTuple):
@@ -45,91 +86,109 @@ class _Fill(NamedTuple):
     keep_positive: bool = False
 
 
-class PackedLoadPlanner(dcp.DefaultLoadPlanner):
-    """As in saving, the plans have no items.
+class Loader:
+    """One rank's part in a load.
 
     Args:
-        get_state: Is called inside DCP's first step, so that its error reaches every rank.
+        get_state: Is called in the first step, so that its error reaches every rank.
     """
 
-    def __init__(self, path: Any, get_state: Callable[[], State], rank: int, ranks: int) -> None:
-        super().__init__()
+    def __init__(
+        self, path: PathLike, get_state: Callable[[], State], rank: int, world_size: int
+    ) -> None:
         self._path, self._get_state = path, get_state
-        self._rank, self._ranks = rank, ranks
+        self._rank, self._world_size = rank, world_size
+        self._low_bit_elements = self._state_elements = 0
         self.has_touched = False
 
-    def set_up_planner(
-        self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
-    ) -> None:
-        if self._path is None:
-            raise CheckpointError(
-                "There is no path: latest() gives None if it finds no checkpoint."
-            )
-        self.checkpoint = stored.Checkpoint(Path(self._path))
-        sections = self.checkpoint.manifest.sections
-        self.keys = [(section, name) for section in sections for name in sections[section]]
+    def run(self, group: CheckpointGroup) -> LoadReport:
+        has_own_versions = group.agree(self.plan, self.check)
+        if self._manifest.differing and not has_own_versions:
+            group.agree(self._plan_for_another_layout, len)
+        self.has_touched = True
+        group.agree(self._load, len)
+        return self._report(group, has_own_versions)
+
+    def plan(self) -> Claim:
         self._state = self._get_state()
+        self._checkpoint = stored.Checkpoint(local_path(self._path))
+        self._manifest = saved = self._checkpoint.manifest
+        self._keys = [(section, name) for section, own in saved.sections.items() for name in own]
+        self._accesses = optimizers.accesses_to(self._state.optimizers)
+        for access in self._accesses:
+            optimizers.require_no_load_pre_hooks(access.optimizer)
+        match = self._match(self._rank if saved.world_size == self._world_size else None)
+        claims = numpy.packbits(numpy.array([key in match.claimed for key in self._keys], bool))
+        wants = (bool(self._weights), bool(self._accesses))
+        return Claim(saved.committed_ns, claims, *wants, match.has_own_versions())
 
-    def create_local_plan(self) -> dcp.LoadPlan:
-        state, match = self._state, Matcher(self.checkpoint)
-        accesses = [optimizers.access_to(optimizer) for optimizer in state.optimizers]
-        trained = list(optimizers.trained(accesses, state.inventory))
-        self._weights = [(shard, match.shard(MODEL, shard)) for shard in state.weights]
-        for shard in {*state.inventory.shards.values()} - {*state.weights}:
-            match.pass_over(shard)
-        match.number(accesses, trained)
+    def _match(self, saved_rank: int | None) -> Matcher:
+        """Find the stored pieces of all that this rank holds. See Note [Replicas that differ]."""
+        state, match = self._state, Matcher(self._checkpoint, saved_rank)
+        self._weights = match.weights(state)
+        trained = list(optimizers.trained(self._accesses, state.inventory))
+        match.number(self._accesses, trained)
         self._states = [(item, *match.state(item)) for item in trained]
-        self._settings = {
-            access: list(match.settings(access, index, trained))
-            for index, access in enumerate(accesses)
-        }
-        errors = torch.full([len(self.keys)], -1.0, dtype=torch.float64, device="cpu")
-        self.outcome = Outcome(errors, *match.objects(state.objects, self._rank, self._ranks))
+        self._settings = match.settings(self._accesses, trained)
+        self._objects, self._skipped = match.objects(state, self._rank, self._world_size)
+        return match
 
-        claims = numpy.packbits(numpy.array([key in match.claimed for key in self.keys], bool))
-        wants = (bool(state.weights), bool(accesses))
-        return dcp.LoadPlan([], planner_data=(self.checkpoint.manifest.committed_ns, claims, wants))
+    def check(self, claims: Sequence[Claim]) -> bool:
+        """Fail on saved tensors that no rank loads, unless their whole section was skipped.
 
-    def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        """Refuse to leave out anything that was saved, but for all the weights or all the state."""
-        commits, claims, wants = zip(*(plan.planner_data for plan in global_plan), strict=True)
-        if len(set(commits)) > 1:
+        Returns:
+            Whether every rank has found its own version of whatever differed between the ranks.
+        """
+        if len({claim.committed_ns for claim in claims}) > 1:
             raise CheckpointError("The ranks have opened different checkpoints. Give all one path.")
-        is_claimed = numpy.unpackbits(numpy.bitwise_or.reduce(claims))
-        wants_weights, wants_state = numpy.any(wants, axis=0)
+        is_claimed = numpy.unpackbits(numpy.bitwise_or.reduce([claim.tensors for claim in claims]))
+        wants_weights = any(claim.wants_weights for claim in claims)
+        wants_state = any(claim.wants_state for claim in claims)
         lost = [
             (section, name)
-            for (section, name), claimed in zip(self.keys, is_claimed, strict=False)
+            for (section, name), claimed in zip(self._keys, is_claimed, strict=False)
             if not claimed and (wants_weights if section == MODEL else wants_state)
-            if section == MODEL or stored.newest(self.checkpoint.first_piece(section, name))
+            if section == MODEL or stored.newest(self._checkpoint.first_piece(section, name))
         ]
         if lost:
             raise InvalidStateError(
                 f"No rank has a place for {len(lost)} of the saved tensors, such as {lost[0][1]!r} "
                 f"of the {lost[0][0]!r}. Build the model and the optimizers as they were saved."
             )
-        return [dcp.LoadPlan([])] * len(global_plan)
+        return all(claim.has_own_versions for claim in claims)
 
-    def finish_plan(self, central_plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        self.has_touched = True
-        return central_plan
+    def _plan_for_another_layout(self) -> None:
+        self._match(None)
+        if self._weights:
+            # The ranks share the comparison, so that each saved file is opened once.
+            saved_ranks = range(self._rank, self._manifest.world_size, self._world_size)
+            names = self._manifest.sections[MODEL]
+            replicas.require_alike_weights(self._checkpoint, names, saved_ranks)
 
     @torch.no_grad()
-    def load(self) -> None:
-        """Carry out the plan."""
+    def _load(self) -> None:
+        state, found = self._state, self._objects
         self._fill([fill for fill in self._allocate() if fill.wanted])
         for access, settings in self._settings.items():
             param_groups.update(access.optimizer.param_groups, settings)
-        found, given = self.outcome.objects, self._state.objects
-        if self._state.weights:
-            self._state.inventory.hand_back(found["module"], self._state.weights)
+        if self._weights:
+            state.inventory.restore_module_state(found["module"], self._weights)
+        for access in self._accesses:
+            optimizers.run_load_post_hooks(access.optimizer)
         for kind in ("extra", "per_rank"):
-            for name, target in given[kind].items():
+            for name, target in state.objects[kind].items():
                 if values.is_stateful(target) and name in found[kind]:
                     target.load_state_dict(found[kind].pop(name))
+        if state.continues_a_run:
+            entries = self._manifest.sections.get(MODEL, {})
+            state.inventory.mark_trained(
+                shard
+                for shard, wanted in self._weights.items()
+                if any(entries[part.name].is_trained for part in wanted)
+            )
 
     def _allocate(self) -> Iterator[_Fill]:
-        for shard, wanted in self._weights:
+        for shard, wanted in self._weights.items():
             if wanted:
                 dtype = wanted[0].pieces[0].record.fields[VALUES].dtype
                 yield _Fill(MODEL, wanted, VALUES, PlainMoment(shard.tensor), dtype)
@@ -141,13 +200,13 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
             for name, moment in item.access.allocate(item.slot, record.scalars, dtypes).items():
                 is_second = name in item.access.algorithm.second_moments
                 yield _Fill(item.section, wanted, name, moment, dtypes[name], is_second)
-                self.outcome.state_elements += moment.shape.numel()
+                self._state_elements += moment.shape.numel()
                 if moment.is_low_bit:
-                    self.outcome.low_bit_elements += moment.shape.numel()
+                    self._low_bit_elements += moment.shape.numel()
 
     def _fill(self, fills: list[_Fill]) -> None:
         self._state.inventory.synchronize()
-        errors: dict[tuple[str, str], float] = {}
+        self._errors: dict[tuple[str, str], float] = {}
         # The copies go first, since a master that is converted may be a view of the weights.
         copies = [transfer.raw_copies(fill.wanted, fill.field, fill.target) for fill in fills]
         threads.run_all([task for tasks in copies for task in tasks or ()], threads.CORES)
@@ -157,37 +216,44 @@ class PackedLoadPlanner(dcp.DefaultLoadPlanner):
             if tasks is None:  # one at a time, which bounds the memory that they take
                 error = transfer.convert(wanted, name, target, dtype, keep_positive=keep_positive)
             for key in ((section, part.name) for part in wanted):
-                errors[key] = max(errors.get(key, 0), error)
-        self.outcome.errors.numpy()[:] = [errors.get(key, -1.0) for key in self.keys]
+                self._errors[key] = max(self._errors.get(key, 0), error)
 
+    def _report(self, group: CheckpointGroup, has_own_versions: bool) -> LoadReport:
+        own_errors = [self._errors.get(key, -1.0) for key in self._keys]
+        largest = torch.tensor(own_errors, dtype=torch.float64, device="cpu")
+        counts = torch.tensor([self._low_bit_elements, self._state_elements], device="cpu")
+        group.all_reduce(largest, dist.ReduceOp.MAX)
+        group.all_reduce(counts, dist.ReduceOp.SUM)
+        errors = {
+            full_name(*key): error for key, error in zip(self._keys, largest.tolist(), strict=True)
+        }
+        saved = self._manifest
+        replaced = {
+            key
+            for key in (() if has_own_versions else saved.with_several_versions())
+            if errors.get(key, 0) >= 0 and (self._weights or not key.startswith("module/"))
+        }
+        return LoadReport(
+            exact=tuple(key for key, error in errors.items() if error == 0 and key not in replaced),
+            requantized={key: error for key, error in errors.items() if error > 0},
+            from_first_replica=tuple(sorted(replaced)),
+            low_bit_fraction=int(counts[0]) / max(int(counts[1]), 1),
+            extra=self._objects["extra"],
+            per_rank=self._objects["per_rank"],
+            skipped=tuple(self._skipped),
+            world_size=saved.world_size,
+            topology=tuple(saved.topology),
+            versions=saved.versions,
+        )
 
-class PlanReader(dcp.StorageReader):
-    """Lets DCP run a `PackedLoadPlanner`, which has opened the checkpoint itself.
-
-    DCP would take an error in ``read_metadata`` for a hint to try another format.
-    """
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
-
-    def read_metadata(self, *args: Any) -> dcp.Metadata:
-        return dcp.Metadata({})
-
-    def set_up_storage_reader(
-        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
-        planner.load()
-        return threads.completed(None)
+    def warn_of_losses(self, report: LoadReport) -> None:
+        """Nobody reads the report for an object that is loaded in place."""
+        given = self._state.objects["per_rank"]
+        if skipped := [key for key in report.skipped if values.is_stateful(given.get(key))]:
+            warnings.warn(
+                f"The per_rank objects {skipped} were not loaded, because {report.world_size} "
+                f"ranks saved them and there are {self._world_size} now. They keep their state.",
+                stacklevel=1,
+            )
+        if report.from_first_replica:
+            replicas.warn_of_first_replica(report.from_first_replica)

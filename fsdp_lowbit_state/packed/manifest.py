@@ -9,7 +9,7 @@ import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from xxhash import xxh3_64_hexdigest
 
@@ -21,18 +21,24 @@ from fsdp_lowbit_state.packed.datafile import FileInfo
 from fsdp_lowbit_state.packed.layout import Flat, Grid, Layout, Shape
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2  # a checkpoint whose replicas are all alike is written as version 1
 MAX_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
 MODEL = "model"  # the section of the weights. Those of optimizers are "optimizer", "optimizer.1"...
 NO_SHAPE = (0,)  # of a parameter without state, if it was converted from a file that did not say
+CONVERTED = "converted from "  # how the topology of a converted checkpoint starts
 
 # Only these names are ever opened or deleted, so no manifest can lead out of its folder.
 OWN_FILE = re.compile(r"packed-[0-9a-f]{16}(-\d+-\d+\.safetensors|\.manifest\.tmp)", re.ASCII)
 _START = b'{"format":"fsdp-lowbit-state","checksum":"'
 _DIGITS = 16
+_COMMIT_TIME = re.compile(
+    re.escape(_START) + rb'.{16}","version":\d+,"committed_ns":([0-8]?\d{1,18}),'
+)
 
 Runs = tuple[range, ...]  # a list of ranks, which is mostly regular
+# How the ranks differ: in a parameter, in anything else, or only in that some have no state.
+Difference = Literal["weights", "state", "idle"]
 
 
 class Entry(NamedTuple):
@@ -42,6 +48,7 @@ class Entry(NamedTuple):
     layout: Layout
     owners: int  # the index of the list of the ranks that wrote its pieces
     group: int | None = None  # the index of its parameter group
+    is_trained: bool | None = None  # of a weight: whether it is trainable, or has been
 
 
 class Group(NamedTuple):
@@ -71,6 +78,13 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     topology: list[str] = field(default_factory=list)
     committed_ns: int = 0
+    diverged: str | None = None  # a tensor that holds NaN
+    differing: dict[str, Difference] = field(default_factory=dict)  # Note [Replicas that differ]
+    group_ranks: list[Runs] = field(default_factory=list)  # who had each group, if any differ
+
+    def with_several_versions(self) -> set[str]:
+        """The values of which a reader that takes the first replica's leaves something out."""
+        return {key for key, difference in self.differing.items() if difference != "idle"}
 
     def owner(self, entry: Entry, piece: int) -> int:
         for run in self.owners[entry.owners]:
@@ -78,6 +92,10 @@ class Manifest:
                 return run[piece]
             piece -= len(run)
         raise IndexError(piece)
+
+
+def full_name(section: str, name: str) -> str:
+    return f"{section}/{name}"
 
 
 def to_runs(ranks: tuple[int, ...]) -> Runs:
@@ -125,8 +143,7 @@ def commit(manifest: Manifest, folder: Path, generation: str) -> None:
     sync(folder)
     os.replace(temporary, folder / NAME)
     sync(folder)
-    with contextlib.suppress(PermissionError):
-        sync(folder.parent)
+    sync(folder.parent)
 
 
 def remove_unlisted(folder: Path, manifest: Manifest) -> None:
@@ -146,12 +163,12 @@ def is_in(folder: Path) -> bool:
     return is_marked or any(OWN_FILE.fullmatch(name) for name in os.listdir(folder))
 
 
-def commit_time(folder: Path) -> int:
-    """When ``folder`` was saved, in nanoseconds, even if its manifest is damaged."""
-    try:
-        return read(folder).committed_ns
-    except CheckpointError:
-        return (folder / NAME).stat().st_mtime_ns
+def stated_commit_time(folder: Path) -> int:
+    """The time at the start of the manifest, unverified, or 0. Quick whatever the file's size."""
+    if not os.path.isfile(folder / NAME):
+        return 0
+    with open(folder / NAME, "rb") as file:
+        return int(found[1]) if (found := _COMMIT_TIME.match(file.read(256))) else 0
 
 
 def read(folder: Path) -> Manifest:
@@ -169,22 +186,22 @@ def read(folder: Path) -> Manifest:
                 f"{str(path)!r} is damaged, or not ours: its checksum does not match."
             )
         document = json.loads(data)
-        if _count(document["version"]) != VERSION:
+        if not 1 <= _count(document["version"]) <= VERSION:
             raise CheckpointError(
                 f"{str(path)!r} has format version {document['version']}, but this release reads "
-                f"only version {VERSION}. Upgrade fsdp-lowbit-state."
+                f"only versions 1 to {VERSION}. Upgrade fsdp-lowbit-state."
             )
         return _parse(document)
 
 
 def dumps(manifest: Manifest) -> bytes:
     document = {
-        "version": VERSION,
+        "version": VERSION if manifest.differing else 1,
         "committed_ns": manifest.committed_ns,
         "versions": manifest.versions,
         "world_size": manifest.world_size,
         "topology": manifest.topology,
-        "owners": [[[r.start, r.stop, r.step] for r in runs] for runs in manifest.owners],
+        "owners": list(map(_runs_to_json, manifest.owners)),
         "groups": [g._asdict() | {"settings": values.to_json(g.settings)} for g in manifest.groups],
         "sections": {
             section: {name: _entry_to_json(entry) for name, entry in entries.items()}
@@ -194,6 +211,11 @@ def dumps(manifest: Manifest) -> bytes:
         "objects": manifest.objects,
         "files": [[info._asdict() for info in files] for files in manifest.files],
     }
+    if manifest.diverged:
+        document["diverged"] = manifest.diverged
+    if manifest.differing:
+        document["differing"] = manifest.differing
+        document["group_ranks"] = list(map(_runs_to_json, manifest.group_ranks))
     return signed(b'",' + json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[1:])
 
 
@@ -202,11 +224,16 @@ def signed(rest: bytes) -> bytes:
     return _START + xxh3_64_hexdigest(rest).encode() + rest
 
 
+def _runs_to_json(runs: Runs) -> list[list[int]]:
+    return [[run.start, run.stop, run.step] for run in runs]
+
+
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
     layout = entry.layout
     cut = {"cuts": layout.cuts} if isinstance(layout, Grid) else {"flat": vars(layout)}
     group = {} if entry.group is None else {"group": entry.group}
-    return {"shape": entry.shape, **cut, "owners": entry.owners, **group}
+    trained = {} if entry.is_trained is None else {"trained": entry.is_trained}
+    return {"shape": entry.shape, **cut, "owners": entry.owners, **group, **trained}
 
 
 def _parse(document: dict[str, Any]) -> Manifest:
@@ -220,15 +247,21 @@ def _parse(document: dict[str, Any]) -> Manifest:
     manifest.files = [[_parse_file(**info) for info in files] for files in document["files"]]
     if len(manifest.files) != ranks:
         raise ValueError(f"it lists the files of {len(manifest.files)} ranks out of {ranks}")
-    for runs in document["owners"]:
-        manifest.owners.append(tuple(range(*run) for run in runs))
-        for run in manifest.owners[-1]:
-            _count(run[0], ranks), _count(run[-1], ranks)
+    manifest.owners = [_parse_runs(runs, ranks) for runs in document["owners"]]
     for group in document["groups"]:
         moments, settings = tuple(map(_text, group["moments"])), values.from_json(group["settings"])
         place = (_count(group["optimizer"]), _count(group["position"]))
         algorithm, signature = _text(group["algorithm"]), map(_text, group.get("signature", ()))
         manifest.groups.append(Group(algorithm, moments, *place, {**settings}, tuple(signature)))
+    if "diverged" in document:
+        manifest.diverged = _text(document["diverged"])
+    if document["version"] > 1:
+        manifest.differing = {**document["differing"]}
+        manifest.group_ranks = [_parse_runs(runs, ranks) for runs in document["group_ranks"]]
+        if not {*manifest.differing.values()} <= {*get_args(Difference)}:
+            raise ValueError("it has an unknown kind of difference between replicas")
+        if len(manifest.group_ranks) != len(manifest.groups):
+            raise ValueError("it does not list the ranks of each group")
 
     total_bytes = sum(info.size for files in manifest.files for info in files)
     for section, entries in document["sections"].items():
@@ -240,8 +273,18 @@ def _parse(document: dict[str, Any]) -> Manifest:
                     raise ValueError(f"the shape {parsed.shape} is larger than all the files")
             except ValueError as error:
                 raise ValueError(f"for {name!r}, {error}") from None
+            if section == MODEL and parsed.is_trained is None:
+                is_optimized = name in document["sections"].get(optimizer_section(0), ())
+                parsed = parsed._replace(is_trained=is_optimized)
             manifest.sections[section][name] = parsed
     return manifest
+
+
+def _parse_runs(listed: list[list[int]], ranks: int) -> Runs:
+    runs = tuple(range(*run) for run in listed)
+    for run in runs:
+        _count(run[0], ranks), _count(run[-1], ranks)
+    return runs
 
 
 def _parse_file(name: str, size: int, header: str, checksums: str) -> FileInfo:
@@ -264,7 +307,8 @@ def _parse_entry(entry: dict[str, Any], manifest: Manifest, *, has_group: bool) 
     if not 0 < layout.count == sum(map(len, manifest.owners[owners])) <= manifest.world_size:
         raise ValueError("the pieces leave a gap: they do not have one owner each")
     group = _count(entry["group"], len(manifest.groups)) if has_group else None
-    return Entry(shape, layout, owners, group)
+    is_trained = bool(entry["trained"]) if "trained" in entry else None
+    return Entry(shape, layout, owners, group, is_trained)
 
 
 def _count(value: Any, limit: int = 1 << 63) -> int:

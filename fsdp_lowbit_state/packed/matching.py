@@ -1,16 +1,18 @@
-"""Matches what this rank holds to a checkpoint's pieces, from the manifest and headers alone."""
+"""Matches what this rank holds to a checkpoint's pieces, before anything is changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fsdp_lowbit_state import names, saved_state
+from fsdp_lowbit_state import names, param_groups, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.packed import layout, manifest, stored, values
-from fsdp_lowbit_state.packed.manifest import MODEL, Group
+from fsdp_lowbit_state.packed.datafile import as_bytes
+from fsdp_lowbit_state.packed.inventory import State
+from fsdp_lowbit_state.packed.manifest import MODEL, Group, full_name
 from fsdp_lowbit_state.packed.optimizers import Access, Trained
-from fsdp_lowbit_state.packed.records import StoredRecord
+from fsdp_lowbit_state.packed.records import VALUES, StoredRecord
 from fsdp_lowbit_state.packed.shards import Shard
 from fsdp_lowbit_state.packed.transfer import Wanted
 
@@ -20,12 +22,16 @@ _REMEDY = "Build the model and the optimizers as they were when it was saved."
 class Matcher:
     """Raises `InvalidStateError` on whatever does not fit.
 
+    Args:
+        saved_rank: Whose versions to take of what differed between the ranks, if not the first's.
+
     Attributes:
         claimed: The saved tensors that have been matched, by section and name.
     """
 
-    def __init__(self, checkpoint: stored.Checkpoint) -> None:
+    def __init__(self, checkpoint: stored.Checkpoint, saved_rank: int | None) -> None:
         self._checkpoint, self._manifest = checkpoint, checkpoint.manifest
+        self._saved_rank, self._lacks_own_version = saved_rank, saved_rank is None
         self._spelling = {
             (section, names.canonical(name)): name
             for section, entries in self._manifest.sections.items()
@@ -33,7 +39,45 @@ class Matcher:
         }
         self._aliases = {names.canonical(k): v for k, v in self._manifest.aliases.items()}
         self._numbered: dict[tuple[str, str], str] = {}
+        self._takers: dict[tuple[str, str, str], str] = {}  # so that one does not fill two
+        self._own_groups = {
+            (group.optimizer, group.position): group
+            for group, runs in zip(self._manifest.groups, self._manifest.group_ranks, strict=False)
+            if saved_rank is not None and any(saved_rank in run for run in runs)
+        }
         self.claimed: set[tuple[str, str]] = set()
+
+    def has_own_versions(self) -> bool:
+        """Whether this rank holds just what it held of the tensors that differed between ranks."""
+        if self._saved_rank is None or self._lacks_own_version:
+            return False
+        if not self._manifest.differing:
+            return True
+        sections = {section for section, _ in self.claimed}
+        held = self._checkpoint.records(self._saved_rank, "its own versions")
+        return self.claimed.issuperset(
+            key for key, record in held.items() if record.boxes and key[0] in sections
+        )
+
+    def weights(self, state: State) -> dict[Shard, list[Wanted]]:
+        """The model's tensors that are to be loaded, with their pieces."""
+        inventory, asked_for, found = state.inventory, set(state.weights), {}
+        entries = self._manifest.sections.get(MODEL, {})
+        for shard in inventory.shards.values():
+            saved_names = [self._saved_name(MODEL, part.name) for part in shard.segments]
+            # It may have been frozen since the save, or before it.
+            was_trained = any(entries[name].is_trained for name in saved_names if name)
+            if shard not in asked_for and not (was_trained and state.which_weights == "trainable"):
+                self.claimed.update((MODEL, name) for name in saved_names if name)
+            elif any(saved_names) or shard.segments[0].name not in inventory.optional:
+                found[shard] = self.shard(MODEL, shard)
+
+        for codes, scales in inventory.scales.items():
+            # Without its scales, a weight is right only over the base that it was saved from.
+            fixed = scales.fixed if scales.absmax in found else [codes]
+            for shard in found.keys() & fixed:
+                _require_equal(shard, found[shard])
+        return found
 
     def shard(self, section: str, shard: Shard) -> list[Wanted]:
         wanted = []
@@ -50,17 +94,25 @@ class Matcher:
                     f"{name!r} was saved with the shape {list(shape)}, but now has "
                     f"{list(segment.shape)}. {_REMEDY}"
                 )
+            form = (section, name, names.canonical(segment.name))
+            if (other := self._takers.setdefault(form, segment.name)) != segment.name:
+                raise InvalidStateError(
+                    f"Its {name!r} could be either {other!r} or {segment.name!r}. {_REMEDY}"
+                )
             self.claimed.add((section, name))
             start = segment.start
             for box in segment.layout.boxes(segment.shape, shard.piece):
-                wanted.append(Wanted(name, box, start, self._checkpoint.pieces(section, name, box)))
+                wanted.append(Wanted(name, box, start, self._pieces(section, name, box)))
                 start += layout.numel(box)
         return wanted
 
-    def pass_over(self, shard: Shard) -> None:
-        """Note that the caller has a place for a weight, and does not want it loaded."""
-        saved_names = (self._saved_name(MODEL, part.name) for part in shard.segments)
-        self.claimed.update((MODEL, name) for name in saved_names if name)
+    def _pieces(self, section: str, name: str, box: layout.Box) -> list[stored.Piece]:
+        if self._saved_rank is not None and full_name(section, name) in self._manifest.differing:
+            own = self._checkpoint.version(self._saved_rank, section, name)
+            if same := [piece for piece in own if piece.box == box]:
+                return same
+            self._lacks_own_version = True
+        return self._checkpoint.pieces(section, name, box)
 
     def number(self, accesses: Sequence[Access], trained: Sequence[Trained]) -> None:
         """Match by order the parameters that were converted from a checkpoint without names."""
@@ -104,35 +156,47 @@ class Matcher:
         return wanted, stored.newest(pieces)
 
     def settings(
-        self, access: Access, index: int, trained: Sequence[Trained]
-    ) -> Iterator[dict[str, Any]]:
+        self, accesses: Sequence[Access], trained: Sequence[Trained]
+    ) -> dict[Access, list[dict[str, Any]]]:
         """A group takes the settings that its parameters had. An empty one goes by its position."""
-        for position in range(len(access.optimizer.param_groups)):
-            own = (t for t in trained if t.access is access and t.slot.group_index == position)
-            saved = list({id(group): group for t in own for group in self._groups(t)}.values())
-            if len({repr(values.to_json(group.settings)) for group in saved}) > 1:
-                raise InvalidStateError(
-                    f"Cannot load parameter group {position}: its parameters were saved with "
-                    f"different settings. {_REMEDY}"
-                )
-            live = (access.algorithm, access.optimizer.param_groups[position])
-            saved += [
-                group
-                for group in self._manifest.groups
-                if (group.optimizer, group.position) == (index, position) and group.is_of(*live)
-            ]
-            yield saved_state.read_group(access, position, saved[0].settings) if saved else {}
+        sources: dict[tuple[Access, int], list[dict[str, Any]]] = {
+            (access, position): []
+            for access in accesses
+            for position in range(len(access.optimizer.param_groups))
+        }
+        for item in trained:
+            sources[item.access, item.slot.group_index] += [g.settings for g in self._groups(item)]
+        taken = {id(settings) for own in sources.values() for settings in own}
+        unused = [group for group in self._manifest.groups if id(group.settings) not in taken]
+        for (access, position), own in sources.items():
+            place = (accesses.index(access), position)
+            kind = (access.algorithm, access.optimizer.param_groups[position])
+            same = [g for g in unused if (g.optimizer, g.position) == place and g.is_of(*kind)]
+            if same and not own:
+                own.append(same[0].settings)
+
+        live = [access.optimizer.param_groups[position] for access, position in sources]
+        chosen = param_groups.regroup(live, list(sources.values()))
+        updates: dict[Access, list[dict[str, Any]]] = {access: [] for access in accesses}
+        for ((access, position), own), settings in zip(sources.items(), chosen, strict=True):
+            updates[access].append(
+                saved_state.read_group(access, position, settings) if own else {}
+            )
+        return updates
 
     def objects(
-        self, given: dict[str, dict[str, Any]], rank: int, world_size: int
+        self, state: State, rank: int, world_size: int
     ) -> tuple[dict[str, dict[str, Any]], list[str]]:
         """Read the saved objects of each kind, and list those that are skipped."""
+        given = state.objects
         found: dict[str, dict[str, Any]] = {kind: {} for kind in given}
         skipped = []
         for key in self._manifest.objects:
             kind, _, name = key.partition("/")
             if kind == "extra" or (kind == "module" and name in given[kind]):
-                found[kind][name] = self._checkpoint.object(key)
+                is_own = self._saved_rank is not None and key in self._manifest.differing
+                is_own = is_own and self._checkpoint.has_object(key, rank)
+                found[kind][name] = self._checkpoint.object(key, rank if is_own else None)
             elif kind == "per_rank" and self._manifest.world_size != world_size:
                 skipped.append(name)
             elif kind == "per_rank" and self._checkpoint.has_object(key, rank):
@@ -141,7 +205,8 @@ class Matcher:
             for name in (
                 targets.keys() - found[kind].keys() - {*(skipped if kind == "per_rank" else ())}
             ):
-                if kind == "module" or values.is_stateful(targets[name]):
+                is_required = kind == "module" and name not in state.inventory.optional
+                if is_required or values.is_stateful(targets[name]):
                     raise InvalidStateError(f"It has no {name!r} in its {kind} state. {_REMEDY}")
         return found, skipped
 
@@ -160,4 +225,23 @@ class Matcher:
     def _groups(self, item: Trained) -> list[Group]:
         entries = self._manifest.sections.get(item.section, {})
         saved_names = (self._saved_name(item.section, part.name) for part in item.shard.segments)
-        return [self._manifest.groups[entries[name].group or 0] for name in saved_names if name]
+        groups = []
+        for name in filter(None, saved_names):
+            group = self._manifest.groups[entries[name].group or 0]
+            if full_name(item.section, name) in self._manifest.differing:
+                group = self._own_groups.get((group.optimizer, group.position), group)
+            groups.append(group)
+        return groups
+
+
+def _require_equal(shard: Shard, wanted: Sequence[Wanted]) -> None:
+    """Refuse to load a model whose quantization differs in what it cannot load."""
+    live = shard.tensor.reshape(-1)
+    for name, box, start, pieces in wanted:
+        for saved in stored.chunks(pieces, VALUES, box, live.dtype):
+            own = live[start : (start := start + len(saved))].cpu()
+            if not torch.equal(as_bytes(own), as_bytes(saved)):
+                raise InvalidStateError(
+                    f"The model cannot load {name!r}, and its own differs from the saved one. "
+                    "Build it from the base weights that it was saved with."
+                )

@@ -1,6 +1,5 @@
 """The optimizers' side of a packed checkpoint, with or without an adapter."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves_with_path
 
 from fsdp_lowbit_state import ordinary, param_groups, portable, saved_state, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.algorithms import MASTER, Algorithm
-from fsdp_lowbit_state.attach import Checkpointable, adapter_of, unwrap
+from fsdp_lowbit_state.attach import (
+    Checkpointable,
+    adapter_of,
+    held_optimizers,
+    require_stateless_wrappers,
+    unwrap,
+)
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.moments import Moment, PlainMoment
@@ -148,7 +154,8 @@ class Trained:
     shard: Shard
 
 
-def access_to(optimizer: Any) -> Access:
+def _access_to(optimizer: Any) -> Access:
+    require_stateless_wrappers(optimizer)
     inner = unwrap(optimizer if adapter_of(optimizer) else make_fsdp_checkpointable(optimizer))
     if own_keys := [key for key in inner.state if not isinstance(key, Tensor)]:
         raise CheckpointError(
@@ -160,12 +167,63 @@ def access_to(optimizer: Any) -> Access:
             f"{definer.__name__} has a state_dict of its own, whose additions would be lost. Move "
             "them to extra, or save it with torch.distributed.checkpoint."
         )
-    if {*inner._optimizer_state_dict_post_hooks.values()} - {ordinary.after_save}:
-        warnings.warn(
-            "A packed checkpoint does not run the optimizer's state-dict hooks.", stacklevel=1
-        )
     adapter = adapter_of(inner)
     return AdaptedAccess(adapter) if adapter else OrdinaryAccess(inner)
+
+
+def run_save_hooks(optimizer: Any) -> None:
+    """The later hooks get a state dict without state, to show whether they would add to it."""
+    for hook in _the_user_s(optimizer._optimizer_state_dict_pre_hooks):
+        hook(optimizer)
+    for hook in _the_user_s(optimizer._optimizer_state_dict_post_hooks):
+        groups = [{**group, "params": []} for group in optimizer.param_groups]
+        given: dict[str, Any] = {"state": {}, "param_groups": groups}
+        keys = [path for path, _ in tree_leaves_with_path(given)]
+        try:
+            result = hook(optimizer, given) or given
+            adds = [path for path, _ in tree_leaves_with_path(result)] != keys
+        except LookupError:  # it needs the state
+            adds = True
+        if adds:
+            raise CheckpointError(
+                f"The optimizer's state-dict hook {_name_of(hook)} changes the state dict, which a "
+                "packed checkpoint would lose. Move its additions to extra, or save the optimizer "
+                "with torch.distributed.checkpoint."
+            )
+
+
+def require_no_load_pre_hooks(optimizer: Any) -> None:
+    for hook in _the_user_s(optimizer._optimizer_load_state_dict_pre_hooks):
+        raise CheckpointError(
+            f"The optimizer's hook {_name_of(hook)} expects a state dict, which a packed load does "
+            "not make. Remove the hook, or load through PackedReader."
+        )
+
+
+def run_load_post_hooks(optimizer: Any) -> None:
+    for hook in _the_user_s(optimizer._optimizer_load_state_dict_post_hooks):
+        hook(optimizer)
+
+
+def _the_user_s(hooks: Mapping[int, Any]) -> list[Any]:
+    """Those of `ordinary` are for stock state dicts."""
+    return [h for h in hooks.values() if getattr(h, "__module__", None) != ordinary.__name__]
+
+
+def _name_of(hook: Any) -> str:
+    return getattr(hook, "__qualname__", type(hook).__name__)
+
+
+def accesses_to(optimizers: Sequence[Any]) -> list[Access]:
+    accesses = [_access_to(optimizer) for optimizer in optimizers]
+    given = {id(access.optimizer) for access in accesses}
+    for access in accesses:
+        if not given.issuperset(id(unwrap(one)) for one in held_optimizers(access.optimizer)):
+            raise CheckpointError(
+                f"{type(access.optimizer).__name__} keeps state in other optimizers, which would "
+                "be left out. Pass those in the list of optimizers."
+            )
+    return accesses
 
 
 def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Trained]:

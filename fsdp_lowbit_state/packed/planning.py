@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed import values
 from fsdp_lowbit_state.packed.layout import Layout, Shape
-from fsdp_lowbit_state.packed.manifest import Entry, Group, Manifest, Runs, to_runs
+from fsdp_lowbit_state.packed.manifest import (
+    MODEL,
+    Difference,
+    Entry,
+    Group,
+    Manifest,
+    Runs,
+    full_name,
+    to_runs,
+)
 from fsdp_lowbit_state.packed.shards import Shard
 
 
@@ -24,7 +33,7 @@ class Description(NamedTuple):
     sections: dict[str, bytes]
     holders: list[Runs]  # who has the pieces of this rank's replicas
     common: bytes
-    samples: bytes = b""  # of the weights that may have replicas: see `replicas`
+    digests: bytes = b""  # of all that may have replicas: see `replicas`
 
 
 class _Row(NamedTuple):
@@ -35,12 +44,14 @@ class _Row(NamedTuple):
     is_parameter: bool
     group: int | None
     is_idle: bool
+    is_trained: bool | None
 
 
 class Held(NamedTuple):
     shard: Shard
     group: int | None = None  # the index of its parameter group
     is_idle: bool = False  # this rank has no state for it, but another replica may
+    is_trained: bool | None = None  # as in `Entry`
 
 
 def describe(
@@ -67,8 +78,9 @@ def describe(
                 shard.is_parameter,
                 group,
                 is_idle,
+                is_trained,
             )
-            for shard, group, is_idle in shards
+            for shard, group, is_idle, is_trained in shards
         ]
         described[section] = pack(rows)
     settings = [group._replace(settings=values.to_json(group.settings)) for group in groups]
@@ -76,58 +88,92 @@ def describe(
     return Description(described, [to_runs(ranks) for ranks in index_of], common)
 
 
-def merge(descriptions: Sequence[Description]) -> Manifest:
-    """Make the manifest, which gives each piece to one of the ranks that hold it."""
-    manifest = Manifest(len(descriptions))
+def merge(descriptions: Sequence[Description], differing: Mapping[str, Difference]) -> Manifest:
+    """Make the manifest, which gives each piece to one of the ranks that hold it.
+
+    Args:
+        differing: The objects and shards, by their first name, whose replicas' bytes differ.
+    """
+    manifest = Manifest(len(descriptions), differing=dict(differing))
     alike: dict[tuple[str, bytes, bytes], list[int]] = defaultdict(list)
     for rank, description in enumerate(descriptions):
         for section, rows in description.sections.items():
             alike[section, rows, description.common].append(rank)
     group_indices = _merge_common(manifest, descriptions)
+    settings = [repr(values.to_json(group.settings)) for group in manifest.groups]
 
     owners: dict[Runs, int] = {}
     idle: set[tuple[str, str]] = set()
     for (section, packed, common), ranks in alike.items():
         entries = manifest.sections.setdefault(section, {})
         for row, rank in _shared_out(unpack(packed), ranks):
-            owner = owners.setdefault(descriptions[rank].holders[row.holders], len(owners))
+            difference = differing.get(full_name(section, row.segments[0][0]))
+            # Buffers and whatever differs come from one replica, so that they fit together.
+            writer = descriptions[rank if row.is_parameter and not difference else ranks[0]]
+            owner = owners.setdefault(writer.holders[row.holders], len(owners))
             group = None if row.group is None else group_indices[common][row.group]
             for name, shape, layout in row.segments:
-                if name in entries and entries[name].shape != shape:
-                    raise CheckpointError(clash(name))
+                entry = Entry(shape, layout, owner, group, row.is_trained)
+                if name in entries and _disagree(name, entries[name], entry, settings):
+                    difference = "state"
                 if name not in entries or ((section, name) in idle and not row.is_idle):
-                    entries[name] = Entry(shape, layout, owner, group)
+                    entries[name] = entry
                     (idle.add if row.is_idle else idle.discard)((section, name))
+                elif row.is_trained:  # under FSDP1, only ranks with elements of it can know
+                    entries[name] = entries[name]._replace(is_trained=True)
+                if difference:
+                    is_weight = section == MODEL and row.is_parameter
+                    manifest.differing[full_name(section, name)] = (
+                        "weights" if is_weight else difference
+                    )
     manifest.owners = list(owners)
     return manifest
+
+
+def _disagree(name: str, first: Entry, other: Entry, settings: Sequence[str]) -> bool:
+    """Whether two ranks differ in what digests cannot show."""
+    if first.shape != other.shape:
+        raise CheckpointError(
+            f"Two ranks hold different tensors called {name!r}, with the shapes "
+            f"{list(first.shape)} and {list(other.shape)}. Give pipeline stages and experts their "
+            "names in the whole model, or make them DTensors."
+        )
+    is_in_groups = first.group is not None  # as `other` then is
+    return first.layout != other.layout or (
+        is_in_groups and settings[first.group or 0] != settings[other.group or 0]
+    )
 
 
 def _merge_common(
     manifest: Manifest, descriptions: Sequence[Description]
 ) -> dict[bytes, list[int]]:
     """Add all but the tensors, and return where the groups of each kind of rank have gone."""
+    alike: dict[bytes, list[int]] = defaultdict(list)
+    for rank, description in enumerate(descriptions):
+        alike[description.common].append(rank)
     indices: dict[bytes, list[int]] = {}
     known: dict[str, int] = {}
-    for rank, description in enumerate(descriptions):
-        if description.common in indices:
-            continue
-        groups, aliases, keys, topology = unpack(description.common)
+    group_ranks: dict[int, list[int]] = defaultdict(list)
+    for common, ranks in alike.items():
+        groups, aliases, keys, topology = unpack(common)
         manifest.topology = sorted({*manifest.topology, *topology})
         manifest.aliases |= aliases
-        manifest.objects = dict.fromkeys(keys, rank) | manifest.objects
+        manifest.objects = dict.fromkeys(keys, ranks[0]) | manifest.objects
         for group in groups:
             if known.setdefault(repr(group), len(known)) == len(manifest.groups):
                 manifest.groups.append(group._replace(settings=values.from_json(group.settings)))
-        indices[description.common] = [known[repr(group)] for group in groups]
+            group_ranks[known[repr(group)]] += ranks
+        indices[common] = [known[repr(group)] for group in groups]
+    manifest.group_ranks = [to_runs(tuple(sorted(ranks))) for ranks in group_ranks.values()]
     return indices
 
 
 def _shared_out(rows: Sequence[_Row], ranks: Sequence[int]) -> Iterator[tuple[_Row, int]]:
-    """The replicas share the parameters. Buffers may differ, and DDP goes by the first's."""
+    """Give each of the ranks about as many elements."""
     sizes = [sum(math.prod(shape) for _, shape, _ in row.segments) for row in rows]
     done, total = 0, sum(sizes) + 1
     for row, size in zip(rows, sizes, strict=True):
-        yield row, ranks[(done + size // 2) * len(ranks) // total if row.is_parameter else 0]
+        yield row, ranks[(done + size // 2) * len(ranks) // total]
         done += size
 
 
@@ -135,13 +181,6 @@ def is_owner(manifest: Manifest, section: str, shard: Shard, rank: int) -> bool:
     segment = shard.segments[0]
     entry = manifest.sections[section][segment.name]
     return entry.layout == segment.layout and manifest.owner(entry, shard.piece) == rank
-
-
-def clash(name: str) -> str:
-    return (
-        f"Two ranks hold different tensors called {name!r}, and only one could be saved. Give "
-        "pipeline stages and experts their names in the whole model, or make them DTensors."
-    )
 
 
 def pack(value: object) -> bytes:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +9,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
-from fsdp_lowbit_state.files import PathLike
+from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.moments import PlainMoment
-from fsdp_lowbit_state.packed import stored, transfer
-from fsdp_lowbit_state.packed.loading import PlanReader
-from fsdp_lowbit_state.packed.manifest import MODEL
+from fsdp_lowbit_state.packed import replicas, stored, transfer
+from fsdp_lowbit_state.packed.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.records import VALUES
-from fsdp_lowbit_state.packed.threads import completed
 from fsdp_lowbit_state.param_groups import TORCH_FLAGS
 from fsdp_lowbit_state.placeholders import Unsaved
 
@@ -35,7 +32,7 @@ class _Object(NamedTuple):
     key: str
 
 
-class PackedReader(PlanReader):
+class PackedReader(dcp.StorageReader):
     """A ``storage_reader`` for ``dcp.load``, which decodes and verifies what it is asked for.
 
     The checkpoint looks like ``{"model": ..., "optimizer": ..., "extra": ...}``, the first two as
@@ -54,11 +51,36 @@ class PackedReader(PlanReader):
         optimizer_key: str = _OPTIMIZER,
     ) -> None:
         self._model_key, self._optimizer_key = model_key, optimizer_key
-        self.reset(path)
+        self._checkpoint = stored.Checkpoint(local_path(path))
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
-            self._checkpoint = stored.Checkpoint(Path(checkpoint_id))
+            self._checkpoint = stored.Checkpoint(local_path(checkpoint_id))
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        """DCP knows only one version of each value. See Note [Replicas that differ]."""
+        sources = [self._sources[item.storage_index.fqn] for item in plan.items]
+        tensors = [source for source in sources if isinstance(source, _Tensor)]
+        saved = self._checkpoint.manifest
+        weights = {tensor.name for tensor in tensors if tensor.section == MODEL}
+        replicas.require_alike_weights(self._checkpoint, weights, range(saved.world_size))
+        keys = {full_name(tensor.section, tensor.name) for tensor in tensors}
+        keys |= {source.key for source in sources if isinstance(source, _Object)}
+        if replaced := sorted(keys & saved.with_several_versions()):
+            replicas.warn_of_first_replica(replaced)
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
 
     def read_metadata(self, *args: Any) -> dcp.Metadata:
         """Show each tensor as one chunk, so that DCP's planning does not grow with the pieces."""
@@ -135,7 +157,9 @@ class PackedReader(PlanReader):
                 source = None if isinstance(own, dcp.BytesStorageMetadata) else own
             torch.save(source, file := io.BytesIO())
             planner.load_bytes(item, io.BytesIO(file.getvalue()))
-        return completed(None)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def _read_tensor(self, source: _Tensor, item: dcp.ReadItem, planner: Any) -> None:
         box = tuple(

@@ -16,6 +16,7 @@ from fsdp_lowbit_state.files import reading
 from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment, ReadOnlyMoment
 from fsdp_lowbit_state.packed import values
 from fsdp_lowbit_state.packed.datafile import DataFile
+from fsdp_lowbit_state.packed.layout import Box
 
 VALUES = "values"  # the one field of a weight
 
@@ -30,6 +31,7 @@ class Record:
     scalars: dict[str, Any]  # as JSON
     codecs: dict[str, Codec | None]  # for each field, such as a moment
     arrays: dict[str, Tensor]
+    boxes: dict[str, list[Box]] | None = None  # of each piece, if the replicas differ
 
     @property
     def nbytes(self) -> int:
@@ -76,6 +78,7 @@ def metadata(records: Sequence[Record]) -> dict[str, Any]:
                 k: c and codecs.setdefault(c, len(codecs)) for k, c in record.codecs.items()
             },
         }
+        | ({"boxes": _boxes_to_json(record.boxes)} if record.boxes else {})
         for record in records
     ]
     return {"records": described, "codecs": [_codec_to_json(codec) for codec in codecs]}
@@ -116,6 +119,7 @@ class StoredRecord:
     numel: int
     scalars: dict[str, Any]
     fields: dict[str, StoredMoment]
+    boxes: dict[str, list[Box]]
 
 
 def stored_records(file: DataFile) -> dict[tuple[str, str], StoredRecord]:
@@ -133,15 +137,29 @@ def stored_records(file: DataFile) -> dict[tuple[str, str], StoredRecord]:
                 )
                 for name, i in described["fields"].items()
             }
-            record = StoredRecord(
-                file, starts, numel, {**values.from_json(described["scalars"])}, fields
-            )
+            scalars = {**values.from_json(described["scalars"])}
+            boxes = _boxes_from_json(described.get("boxes", {}))
+            record = StoredRecord(file, starts, numel, scalars, fields, boxes)
             found |= {(section, name): record for name in starts}
     return found
 
 
 def _key(section: str, starts: Mapping[str, int], field: str) -> str:
     return f"{section}/{next(iter(starts))}/{field}"
+
+
+def _boxes_to_json(boxes: Mapping[str, list[Box]]) -> dict[str, Any]:
+    return {
+        name: [[[side.start, side.stop] for side in box] for box in own]
+        for name, own in boxes.items()
+    }
+
+
+def _boxes_from_json(boxes: Mapping[str, Any]) -> dict[str, list[Box]]:
+    return {
+        name: [tuple(range(start, stop) for start, stop in box) for box in own]
+        for name, own in boxes.items()
+    }
 
 
 def _codec_to_json(codec: Codec) -> dict[str, Any]:

@@ -1,28 +1,23 @@
-"""DCP's planner and storage writer for a packed save."""
+"""The steps of a packed save: describe, plan, write and commit."""
 
 import contextlib
-import fcntl
 import functools
 import math
-import os
 import sys
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import locked
 from fsdp_lowbit_state.moments import Moment, PlainMoment
 from fsdp_lowbit_state.packed import (
+    catalog,
     datafile,
     manifest,
     optimizers,
@@ -32,43 +27,50 @@ from fsdp_lowbit_state.packed import (
     threads,
     values,
 )
+from fsdp_lowbit_state.packed.datafile import FileInfo
+from fsdp_lowbit_state.packed.group import CheckpointGroup
 from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.layout import numel
-from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest
+from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest, full_name
+from fsdp_lowbit_state.packed.planning import Description, Held
 from fsdp_lowbit_state.packed.records import Record
-from fsdp_lowbit_state.packed.shards import Shard
 
 _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")
 
 
 @dataclass
 class Contents:
-    """All that this rank could write."""
+    """All that this rank could write, and where."""
 
-    description: planning.Description
-    records: list[tuple[Shard, Record]]
+    folder: Path
+    description: Description
+    records: list[tuple[Held, Record]]
     objects: dict[str, Tensor]
+    diverged: str | None  # a trained weight that holds NaN, among those that are not saved
 
 
 @torch.no_grad()
-def collect(state: State) -> Contents:
-    """Point at the live state, without copying it or communicating."""
-    sections: dict[str, list[planning.Held]] = defaultdict(list)
+def collect(folder: Path, state: State) -> Contents:
+    """Point at the live state, without copying it."""
+    sections: dict[str, list[Held]] = defaultdict(list)
     found = []
 
-    def add(section: str, shard: Shard, scalars: Any, fields: Mapping[str, Moment]) -> None:
+    def add(section: str, held: Held, scalars: Any, fields: Mapping[str, Moment]) -> None:
+        sections[section].append(held)
+        shard = held.shard
         starts = {s.name: s.start for s in shard.segments if s.layout.boxes(s.shape, shard.piece)}
         if starts:
-            found.append((shard, Record.of(section, starts, shard.tensor.numel(), scalars, fields)))
+            found.append((held, Record.of(section, starts, shard.tensor.numel(), scalars, fields)))
 
     for shard in state.weights:
-        sections[MODEL].append(planning.Held(shard))
-        add(MODEL, shard, {}, {records.VALUES: PlainMoment(shard.tensor)})
+        held = Held(shard, is_trained=shard in state.trained)
+        add(MODEL, held, {}, {records.VALUES: PlainMoment(shard.tensor)})
 
-    accesses = [optimizers.access_to(optimizer) for optimizer in state.optimizers]
+    accesses = optimizers.accesses_to(state.optimizers)
     groups: list[Group] = []
     first_group = {}
     for index, access in enumerate(accesses):
+        optimizers.run_save_hooks(access.optimizer)
         first_group[access] = len(groups)
         groups += access.groups(index)
     for item in optimizers.trained(accesses, state.inventory):
@@ -76,8 +78,8 @@ def collect(state: State) -> Contents:
         group = first_group[item.access] + item.slot.group_index
         # Under FSDP1 it is usual for a rank to have no element of a parameter, and so no state.
         is_idle = not has_state and (len(item.shard.ranks) == 1 or item.shard.is_dtensor)
-        sections[item.section].append(planning.Held(item.shard, group, is_idle))
-        add(item.section, item.shard, *(item.access.export(item.slot) if has_state else ({}, {})))
+        exported = item.access.export(item.slot) if has_state else ({}, {})
+        add(item.section, Held(item.shard, group, is_idle), *exported)
 
     objects = {
         f"{kind}/{key}": values.to_bytes(key, value)
@@ -91,123 +93,131 @@ def collect(state: State) -> Contents:
         )
     except TypeError as error:
         raise CheckpointError(f"A parameter group cannot be saved: {error}.") from None
-    samples = replicas.samples(dict(found), state.world_size)  # now, before training goes on
+    # Not every optimizer's codes show a NaN, so a save of the state alone looks at the weights too.
+    unsaved = (shard for shard in state.trained if not state.weights)
+    diverged = _first_diverged((MODEL, shard.segments[0].name, shard.tensor) for shard in unsaved)
     state.inventory.synchronize()
-    return Contents(description._replace(samples=samples), found, objects)
+    return Contents(folder, description, found, objects, diverged)
 
 
-class PackedSavePlanner(dcp.DefaultSavePlanner):
-    """Its plans have no items, of which 1,024 ranks would make millions. See `planning`.
+class Plan(NamedTuple):
+    """What the first rank tells all. It has no items, of which 1,024 ranks would make millions."""
 
-    Args:
-        get_contents: Is called inside DCP's first step, so that its error reaches every rank.
-    """
-
-    def __init__(self, get_contents: Callable[[], Contents], rank: int) -> None:
-        super().__init__()
-        self._get_contents, self.rank = get_contents, rank
-
-    def set_up_planner(
-        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
-    ) -> None:
-        self._contents = self._get_contents()
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan([], planner_data=self._contents.description)
-
-    def create_global_plan(
-        self, all_plans: list[dcp.SavePlan]
-    ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        descriptions = [plan.planner_data for plan in all_plans]
-        self.manifest = planning.merge(descriptions)
-        replicas.check(self.manifest, descriptions)
-        plan = dcp.SavePlan([], planner_data=planning.pack(self.manifest))
-        return [plan] * len(all_plans), dcp.Metadata({})
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        """Keep what this rank is to write."""
-        self.manifest, contents = planning.unpack(new_plan.planner_data), self._contents
-        self.records = [
-            (shard, record)
-            for shard, record in contents.records
-            if planning.is_owner(self.manifest, record.section, shard, self.rank)
-        ]
-        self.objects = {
-            key: data
-            for key, data in contents.objects.items()
-            if key.startswith("per_rank/") or self.manifest.objects[key] == self.rank
-        }
-        return new_plan
+    manifest: bytes
+    generation: str
 
 
-class PackedWriter(dcp.StorageWriter):
+class Written(NamedTuple):
+    """What a rank tells the first when its files are on the disk."""
+
+    files: list[FileInfo]
+    elements: Counter[str]  # by section
+    diverged: str | None  # a tensor that holds NaN
+
+
+class Saver:
     """Writes data under fresh names, and then replaces the manifest.
 
     Until that rename the folder holds the previous checkpoint, whatever happens.
+
+    Args:
+        get_contents: Is called in the first step, so that its error reaches every rank.
     """
 
-    def __init__(self, path: Any, planner: PackedSavePlanner) -> None:
-        self._path, self._planner = path, planner
-        self._uncommitted: str | None = None  # on the coordinator, the generation being written
+    def __init__(self, get_contents: Callable[[], Contents], rank: int, world_size: int) -> None:
+        self._get_contents, self._rank, self._world_size = get_contents, rank, world_size
+        self._uncommitted: str | None = None  # on the first rank, the generation being written
         self._lock = contextlib.ExitStack()
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
+    def run(self, group: CheckpointGroup) -> None:
+        with contextlib.closing(self):
+            plan = group.agree(self.describe, self.plan)
+            group.agree(lambda: self.write(plan), self.commit)
 
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+    def describe(self) -> Description:
+        self._contents = contents = self._get_contents()
+        self._folder = contents.folder
+        digests = replicas.digests(contents.records, contents.objects, self._world_size)
+        return contents.description._replace(digests=digests)
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._folder = Path(self._path)
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def plan(self, descriptions: Sequence[Description]) -> Plan:
+        """On the first rank, decide who writes what, and make the folder ready."""
+        new = planning.merge(descriptions, replicas.differences(descriptions))
         self._folder.mkdir(parents=True, exist_ok=True)
         if (self._folder / manifest.NAME).exists() and not manifest.is_in(self._folder):
             raise CheckpointError(
                 f"{str(self._folder)!r} has someone else's {manifest.NAME}. Save to another folder."
             )
-        self._lock.enter_context(_locked(self._folder))
-        self._remove_leftovers()
+        # Two saves to one folder would each take the other's files for leftovers.
+        self._lock.enter_context(locked(self._folder))
+        self._previous = self._remove_leftovers()
         self._uncommitted = manifest.new_generation()
-        return [dcp.SavePlan([], self._uncommitted, plan.planner_data) for plan in plans]
+        return Plan(planning.pack(new), self._uncommitted)
 
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        elements: Counter[str] = Counter()
-        for shard, record in planner.records:
-            for segment in shard.segments:
-                elements[record.section] += sum(
-                    map(numel, segment.layout.boxes(segment.shape, shard.piece))
-                )
+    def select(self, plan: Plan) -> tuple[dict[Record, Held], Counter[str]]:
+        """The records that this rank writes, and how many elements of each section it owns."""
+        self._new: Manifest = planning.unpack(plan.manifest)
+        selected, elements = {}, Counter[str]()
+        for held, record in self._contents.records:
+            shard, section = held.shard, record.section
+            is_owner = planning.is_owner(self._new, section, shard, self._rank)
+            differs = any(full_name(section, name) in self._new.differing for name in record.starts)
+            if not (is_owner or differs):
+                continue
+            selected[record] = held
+            boxes = {s.name: s.layout.boxes(s.shape, shard.piece) for s in shard.segments}
+            if differs:
+                record.boxes = {name: boxes[name] for name in record.starts}
+            if is_owner:
+                elements[section] += sum(numel(box) for own in boxes.values() for box in own)
+        return selected, elements
 
-        tasks = []
-        sizes = {record: record.nbytes for _, record in planner.records}
-        for index, part in enumerate(threads.deal(sizes)):
+    def write(self, plan: Plan) -> Written:
+        selected, elements = self.select(plan)
+        objects = {
+            key: data
+            for key, data in self._contents.objects.items()
+            if self._new.objects[key] == self._rank
+            or key.startswith("per_rank/")
+            or key in self._new.differing
+        }
+        # On every rank, since NFS remembers that a folder was missing.
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+        def write_file(index: int, part: list[Record]) -> tuple[FileInfo, str | None]:
             arrays = {key: array for record in part for key, array in record.arrays.items()}
-            arrays |= {} if index else planner.objects
-            path = self._folder / manifest.file_name(plan.storage_data, planner.rank, index)
-            if part or arrays:
-                tasks.append(
-                    functools.partial(datafile.write, path, arrays, records.metadata(part))
-                )
-        files = threads.run_all(tasks)
+            path = self._folder / manifest.file_name(plan.generation, self._rank, index)
+            name = _first_diverged(
+                (record.section, next(iter(record.starts)), array)
+                for record in part
+                if record.section != MODEL or selected[record].is_trained
+                for array in record.arrays.values()
+            )
+            arrays |= {} if index else objects
+            return datafile.write(path, arrays, records.metadata(part)), name
 
-        size = sum(info.size for info in files)
-        return threads.completed([WriteResult(MetadataIndex("files"), size, (files, elements))])
+        parts = threads.deal({record: record.nbytes for record in selected})
+        tasks = [functools.partial(write_file, i, part) for i, part in enumerate(parts)]
+        results = threads.run_all(tasks) if selected or objects else []
+        diverged = next((name for _, name in results if name), self._contents.diverged)
+        return Written([info for info, _ in results], elements, diverged)
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        new, written = self._planner.manifest, Counter[str]()
-        for (result,) in results:
-            files, elements = result.storage_data
-            new.files.append(files)
-            written += elements
-        self._check_is_whole(new, written)
+    def commit(self, results: Sequence[Written]) -> None:
+        """On the first rank, once all have written."""
+        new, elements = self._new, Counter[str]()
+        for result in results:
+            new.files.append(result.files)
+            new.diverged = new.diverged or result.diverged
+            elements += result.elements
+        self._check_is_whole(new, elements)
+        if new.diverged and self._previous and not self._previous.diverged:
+            raise CheckpointError(
+                f"The run has diverged: {new.diverged!r} holds NaN or infinity. That would replace "
+                "the good checkpoint in this folder. To keep it too, save it to another folder."
+            )
         in_use = (name for name in _LIBRARIES if name in sys.modules)
         new.versions = {name: str(sys.modules[name].__version__) for name in in_use}
-        new.committed_ns = time.time_ns()
+        new.committed_ns = catalog.next_commit_time(self._folder)
         assert self._uncommitted is not None
         manifest.commit(new, self._folder, self._uncommitted)
         self._uncommitted = None
@@ -233,27 +243,26 @@ class PackedWriter(dcp.StorageWriter):
                     "save to one folder, on a file system that they share, and no other job may."
                 )
 
-    def _remove_leftovers(self) -> None:
-        """Remove what the manifest on the disk does not name, unless it cannot be read."""
-        with contextlib.suppress(CheckpointError):
-            has_manifest = (self._folder / manifest.NAME).exists()
-            current = manifest.read(self._folder) if has_manifest else Manifest(0)
-            manifest.remove_unlisted(self._folder, current)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Two saves to one folder would each take the other's files for leftovers."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    def _remove_leftovers(self) -> Manifest | None:
+        """Remove what the manifest on the disk does not name, and return that manifest."""
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError("Another job is saving to this folder. Stop it.") from None
-        except OSError:  # a file system that has no locks
-            pass
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # a child that was forked meanwhile would keep it locked
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+            has_manifest = (self._folder / manifest.NAME).exists()
+            current = manifest.read(self._folder) if has_manifest else None
+        except CheckpointError:  # so we cannot know which files it needs
+            return None
+        manifest.remove_unlisted(self._folder, current or Manifest(0))
+        return current
+
+
+def _first_diverged(arrays: Iterable[tuple[str, str, Tensor]]) -> str | None:
+    """Name a weight that holds NaN or +inf, or a moment that holds NaN, among sections' arrays.
+
+    A mask may hold -inf, and Adam trains on with a second moment that has overflowed.
+    """
+    for section, name, array in arrays:
+        is_plain = type(array) is Tensor and array.layout == torch.strided and not array.is_meta
+        if is_plain and array.is_floating_point() and array.itemsize > 1 and array.numel():
+            largest = array.amax().item()
+            if math.isnan(largest) or (largest == math.inf and section == MODEL):
+                return full_name(section, name)
+    return None

@@ -1,7 +1,7 @@
 """A checkpoint on the disk, from which any box of any tensor can be read."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.files import reading
-from fsdp_lowbit_state.moments import Moment
+from fsdp_lowbit_state.moments import CPU_CHUNK, Moment
 from fsdp_lowbit_state.packed import layout, manifest, records, values
 from fsdp_lowbit_state.packed.datafile import DataFile
 from fsdp_lowbit_state.packed.layout import Box
@@ -50,6 +50,19 @@ class Checkpoint:
                     found.append(Piece(box, record, record.starts[name] + start))
         return found
 
+    def version(self, rank: int, section: str, name: str) -> list[Piece]:
+        """What a rank itself held of a tensor whose replicas differ. It may have held nothing."""
+        record = self.records(rank, name).get((section, name))
+        boxes = record.boxes.get(name, []) if record else []
+        whole = layout.whole(self.manifest.sections[section][name].shape)
+        if any(len(box) != len(whole) or layout.intersection(box, whole) != box for box in boxes):
+            raise CheckpointError(f"{str(self.folder)!r} is damaged: a box lies outside {name!r}.")
+        starts = list(itertools.accumulate(map(layout.numel, boxes), initial=0))
+        return [
+            Piece(box, own := self._record(rank, section, name, starts[-1]), own.starts[name] + at)
+            for box, at in zip(boxes, starts, strict=False)
+        ]
+
     def first_piece(self, section: str, name: str) -> list[Piece]:
         shape = self.manifest.sections[section][name].shape
         return self.pieces(section, name, layout.whole([min(size, 1) for size in shape]))
@@ -65,11 +78,15 @@ class Checkpoint:
                     return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
         raise CheckpointError(f"{str(self.folder)!r} has a gap: no file has {key!r}.")
 
-    def _record(self, rank: int, section: str, name: str, numel: int) -> StoredRecord:
+    def records(self, rank: int, wanted: str) -> dict[tuple[str, str], StoredRecord]:
+        """A rank's records, by section and name."""
         if rank not in self._records:
-            stored = map(records.stored_records, self.files(rank, name))
+            stored = map(records.stored_records, self.files(rank, wanted))
             self._records[rank] = {key: value for part in stored for key, value in part.items()}
-        record = self._records[rank].get((section, name))
+        return self._records[rank]
+
+    def _record(self, rank: int, section: str, name: str, numel: int) -> StoredRecord:
+        record = self.records(rank, name).get((section, name))
         if (
             record is None
             or record.starts[name] + numel > record.numel
@@ -103,6 +120,15 @@ def read_box(pieces: Sequence[Piece], field: str, box: Box, out: Tensor) -> None
     for piece in pieces:
         if field in piece.record.fields:
             copy_overlap(piece.record.fields[field], piece.start, piece.box, out, box)
+
+
+def chunks(pieces: Sequence[Piece], field: str, box: Box, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yield the elements of a box in row-major order, a few at a time."""
+    for start in range(0, layout.numel(box), CPU_CHUNK):
+        for part in layout.part_of(box, start, start + CPU_CHUNK):
+            out = torch.zeros(layout.sizes(part), dtype=dtype, device="cpu")
+            read_box(pieces, field, part, out)
+            yield out.view(-1)
 
 
 def copy_overlap(moment: Moment, start: int, held: Box, out: Tensor, wanted: Box) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.futures import Future
 
 from fsdp_lowbit_state.packed import devices
 
@@ -85,10 +84,3 @@ def deal(sizes: Mapping[T, int]) -> list[list[T]]:
         parts[lightest].append(thing)
         loads[lightest] += sizes[thing]
     return parts
-
-
-def completed(result: T) -> Future[T]:
-    """DCP wants a future even of work that is done."""
-    future: Future[T] = Future()
-    future.set_result(result)
-    return future

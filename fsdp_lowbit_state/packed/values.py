@@ -71,17 +71,22 @@ def to_bytes(key: str, value: Any) -> Tensor:
             f"{key!r} holds sharded tensors, of which only one rank's shards would be saved. Make "
             "it a part of the model, for example with nn.ModuleDict."
         )
-    file = io.BytesIO()
     try:
-        torch.save(state, file)
-        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        from_bytes(data)
+        data = _serialized(state)
+        on_the_host = from_bytes(data)
+        if any(isinstance(x, Tensor) and not x.is_cpu for x in tree_leaves(state)):
+            data = _serialized(on_the_host)  # or equal values would differ by their GPU's number
     except Exception as error:
         raise CheckpointError(
             f"{key!r} could not be loaded again without running code. Give it state_dict and "
             "load_state_dict methods, or make it of tensors, numbers, strings and containers."
         ) from error
     return data
+
+
+def _serialized(state: Any) -> Tensor:
+    torch.save(state, file := io.BytesIO())
+    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
 def from_bytes(data: Tensor) -> Any:

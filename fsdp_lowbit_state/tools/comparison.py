@@ -70,10 +70,14 @@ def diff(
     Raises:
         CheckpointError: Either cannot be read, or is incomplete.
     """
-    first, second = _optimizers([open_checkpoint(a), open_checkpoint(b)], optimizer)
+    sources = [open_checkpoint(a), open_checkpoint(b)]
+    first, second = _optimizers(sources, optimizer)
     is_named = first.has_names and second.has_names
     counts_steps = all(one.algorithm.counts_steps for one in (first, second) if one.algorithm)
     jobs, steps, unmatched, others = [], [], [], []
+    for side, source in zip("AB", sources, strict=True):
+        own_state = (name for name in source.other_versions if name.startswith("optimizer"))
+        unmatched += [f"other ranks' versions of {name!r} are in {side}" for name in own_state]
     for name, x, y in _pairs(first, second, is_named):
         if x is None or y is None:
             unmatched.append(f"{name!r} is only in {'B' if x is None else 'A'}")

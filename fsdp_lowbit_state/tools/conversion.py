@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.files import PathLike
+from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.formats import packed_writer, torch_writer, trees
 from fsdp_lowbit_state.formats.finding import open_checkpoint
 from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
@@ -62,7 +62,7 @@ def convert(
     """
     if to not in ("torch", "dcp", "packed"):
         raise CheckpointError(f"to must be 'torch', 'dcp' or 'packed', not {to!r}.")
-    saved, target = open_checkpoint(source), Path(os.path.abspath(destination))
+    saved, target = open_checkpoint(source), Path(os.path.abspath(local_path(destination)))
     placing.check(target, saved, overwrite)
     common.refuse(saved, structure.problems(saved))
     if saved.unknown_settings:
@@ -130,4 +130,5 @@ def _leave_out(saved: Source, to: Target) -> list[str]:
     saved.weights = {name: x for name, x in saved.weights.items() if trees.is_plain(x)}
     left_out += [dotted(key) for key, x in saved.others.items() if not fits(key, x)]
     saved.others = {key: value for key, value in saved.others.items() if fits(key, value)}
+    left_out += [f"other ranks' versions of {name}" for name in saved.other_versions]
     return left_out + saved.unread

@@ -13,6 +13,7 @@ import re
 import resource
 import shutil
 import signal
+import stat
 import sys
 import threading
 from unittest import mock
@@ -31,6 +32,7 @@ from fsdp_lowbit_state import (
     load,
     make_fsdp_checkpointable,
     save,
+    tools,
 )
 from fsdp_lowbit_state.packed import datafile, manifest, threads
 from support.optimizers import OPTIMIZERS, decoded_by_library
@@ -88,13 +90,7 @@ def save_and_die(folder, version, victim, at_event, how):
             ("saving.py", "datafile.py", "manifest.py", "/files.py")
         ):
             return None
-        is_commit = frame.f_code.co_name in (
-            "commit",
-            "remove_unlisted",
-            "sync",
-            "finish",
-            "write",
-        )
+        is_commit = frame.f_code.co_name in ("commit", "remove_unlisted", "sync", "write")
         events += 20 if is_commit else 1  # these few lines matter most
         if at_event is not None and events > at_event:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -187,14 +183,32 @@ def test_a_write_that_is_cut_short(tmp_path):
 
 
 def save_to_separate_folders(folder):
-    (own := folder / str(dist.get_rank())).mkdir()
+    """As on NFS, a rank does not see the folder unless it creates that too."""
     with pytest.raises(CheckpointError, match="cannot see"):
-        save_version(own, 0)
+        save_version(folder / str(dist.get_rank()), 0)
 
 
 def test_ranks_that_do_not_share_the_folder_commit_nothing(tmp_path):
     run_ranks(2, save_to_separate_folders, tmp_path)
     assert latest(tmp_path) is None
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EACCES])
+def test_a_file_system_that_does_not_sync_folders(code, tmp_path):
+    def fsync(descriptor, sync=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+        sync(descriptor)
+
+    with mock.patch.object(os, "fsync", fsync):
+        save(tmp_path / "saved", *stepped(4), extra={"version": 4})
+        tools.convert(tmp_path / "saved", tmp_path / "converted", to="dcp")
+    assert loaded_version(tmp_path / "saved") == 4
+    with (
+        mock.patch.object(os, "fsync", side_effect=OSError(code, "a file was not synced")),
+        pytest.raises(CheckpointError, match="a file was not synced"),
+    ):
+        save(tmp_path / "saved", *stepped(5))
 
 
 def test_files_that_are_not_ours_stay(tmp_path):
@@ -282,7 +296,7 @@ def _weight(document):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), r"manifest\.json' has format version 2.*Upgrade"),
+        (lambda d: d.update(version=3), r"manifest\.json' has format version 3.*Upgrade"),
         (lambda d: d["files"][0][0].update(name="../x.safetensors"), r"'\.\./x.*not the name"),
         (lambda d: d["files"][0][0].update(name="/etc/passwd"), "not the name of a data file"),
         (lambda d: d["files"][0][0].update(name=r"..\x.safetensors"), "not the name"),
@@ -341,8 +355,7 @@ def test_fuzzing_the_manifest_gives_only_our_errors(thorough, folder):
         try:
             load(folder, *build(1))
         except LowBitStateError as error:
-            ((cause, _),) = error.__cause__.failures.values()
-            is_clean = isinstance(cause, LowBitStateError) and "\x1b" not in str(error)
+            is_clean = isinstance(error.__cause__, LowBitStateError) and "\x1b" not in str(error)
             refusals[f"seed {seed}: {error}"] = is_clean and not error.touched
     assert [text for text, is_good in refusals.items() if not is_good] == []
     assert len(refusals) > cases / 2

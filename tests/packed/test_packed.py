@@ -336,33 +336,6 @@ def test_ranks_may_own_different_parameters(kind, tmp_path):
     run_ranks(3, load_stages, tmp_path)
 
 
-def save_stages_with_the_same_names(folder):
-    with pytest.raises(CheckpointError, match=r"different tensors called 'layer0\.weight'"):
-        save(folder, stage([0], seed=dist.get_rank()))
-    expert = stage([0])
-    expert.layer0.weight.detach().add_(torch.randn(128, 64), alpha=0.01 * dist.get_rank())
-    with pytest.raises(CheckpointError, match="different tensors"):
-        save(folder, expert)
-    assert latest(folder) is None
-
-
-def test_different_tensors_under_one_name_are_refused(tmp_path):
-    run_ranks(2, save_stages_with_the_same_names, tmp_path)
-
-
-def save_replicas(folder):
-    torch.manual_seed(dist.get_rank())
-    model = nn.Conv2d(4, 4, 3, bias=False).to(memory_format=torch.channels_last)
-    with pytest.raises(CheckpointError, match="different tensors called 'weight'"):
-        save(folder, model, stepped(model.parameters()), weights="none")
-    model.bfloat16().weight.detach().fill_(1)[0, 0, 0, 0] += dist.get_rank() / 128
-    save(folder, model)
-
-
-def test_replicas_of_any_strides_are_compared_to_their_precision(tmp_path):
-    run_ranks(2, save_replicas, tmp_path)
-
-
 def use_subgroups(folder):
     rank = dist.get_rank()
     dist.new_group([0, 1])  # the ranks of a job are now in different numbers of groups

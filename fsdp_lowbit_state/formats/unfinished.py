@@ -1,0 +1,79 @@
+"""Notices a save of several files that was cut short, which can leave a mix of two steps.
+
+Each rank leaves an empty hidden file in the folder while it saves. The file's name has a digest
+of what the folder held before, so a save that stopped before it changed anything does no harm.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+from xxhash import xxh3_64_hexdigest
+
+from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.files import sync
+from fsdp_lowbit_state.packed import manifest
+
+MARKER = re.compile(r"\.unfinished-save-(\d+)-([0-9a-f]{16})")
+
+
+@contextlib.contextmanager
+def marked(folder: Path) -> Iterator[None]:
+    """Mark the folder until a block has succeeded. Not collective, as one rank may save alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f".unfinished-save-{_rank()}-{_digest(folder)}").touch()
+    sync(folder)
+    yield
+    clear(folder)
+
+
+def clear(folder: Path) -> None:
+    """Remove this rank's markers, and on the first rank those of ranks that this job lacks."""
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    for marker in _markers(folder):
+        if _rank() == (int(marker[1]) if int(marker[1]) < world_size else 0):
+            (folder / marker[0]).unlink(missing_ok=True)
+
+
+def require_finished(folder: Path) -> None:
+    markers = _markers(folder)
+    if markers and {marker[2] for marker in markers} != {_digest(folder)}:
+        raise CheckpointError(
+            f"The last save to {str(folder)!r} did not finish, so its files may be missing or come "
+            "from two different steps. Resume from an earlier checkpoint, or delete the folder's "
+            ".unfinished-save-* files to load it as it is."
+        )
+
+
+def require_finished_on_all_ranks(folder: Path) -> None:
+    """Collective. The ranks meet first, since some may still be finishing their save."""
+    with failing_together():
+        pass
+    with failing_together():
+        require_finished(folder)
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _markers(folder: Path) -> list[re.Match[str]]:
+    try:
+        return [found for name in os.listdir(folder) if (found := MARKER.fullmatch(name))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _digest(folder: Path) -> str:
+    """Of the files in the folder and one level down. Packed data counts only once committed."""
+    listing = []
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        with contextlib.suppress(FileNotFoundError):  # another rank is already saving
+            if not (MARKER.match(path.name) or manifest.OWN_FILE.match(path.name) or path.is_dir()):
+                status = path.stat()
+                listing.append((path.relative_to(folder).parts, status.st_size, status.st_mtime_ns))
+    return xxh3_64_hexdigest(ascii(listing).encode())

@@ -1,0 +1,44 @@
+"""Remembers which parameters have been trained, since freezing one does not undo its training."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+# An attribute, because a weak reference would keep `Module.to` from swapping the parameter.
+_MARK = "_was_trained"
+
+
+def was_trained(param: Tensor) -> bool:
+    return _MARK in vars(param)
+
+
+def mark_trained(params: Iterable[Tensor]) -> None:
+    for param in params:
+        vars(param)[_MARK] = True
+
+
+@contextlib.contextmanager
+def trained_as_trainable(model: nn.Module) -> Iterator[None]:
+    """For a library that saves only the trainable parameters."""
+    model.state_dict()  # after an evaluation, this has FSDP2 show its own parameters again
+    frozen = [p for p in model.parameters() if was_trained(p) and not p.requires_grad]
+    for param in frozen:
+        param.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for param in frozen:
+            param.requires_grad_(False)
+
+
+def note_step(optimizer: Any) -> None:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    mark_trained(param for param in params if not was_trained(param) and param.grad is not None)
+
+
+def note_state(optimizer: Any) -> None:
+    """State shows the steps that were taken before we were watching."""
+    state = getattr(optimizer, "state", {})
+    mark_trained(param for param, own in state.items() if own and isinstance(param, Tensor))

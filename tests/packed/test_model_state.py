@@ -1,0 +1,271 @@
+"""A packed checkpoint keeps what hooks, wrappers, freezing and quantization add to a run."""
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from fsdp_lowbit_state import (
+    CheckpointError,
+    InvalidStateError,
+    UnsupportedOptimizerError,
+    latest,
+    load,
+    make_fsdp_checkpointable,
+    save,
+)
+from fsdp_lowbit_state.packed import hooks, inventory
+from support.optimizers import OPTIMIZERS
+from support.ranks import run_ranks
+from support.training import local_weights, mesh_1d
+from support.wrappers import Lookahead, PassThrough
+
+LAYOUTS = ["single", "fsdp1", "fsdp1-flat", "fsdp2"]
+
+
+def shard(model, layout):
+    if layout == "fsdp2":
+        for module in (*model.children(), model):
+            fully_shard(module, mesh=mesh_1d("cpu"))
+    if not layout.startswith("fsdp1"):
+        return model
+    return FSDP(
+        model,
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+        use_orig_params=layout == "fsdp1",
+        device_id=torch.device("cpu"),
+    )
+
+
+def layers(seed, layout="single"):
+    torch.manual_seed(seed)
+    parts = [nn.Linear(8, 8) for _ in range(3)]
+    parts[0].requires_grad_(False)
+    return shard(nn.Sequential(*parts), layout)
+
+
+def step(model, optimizer):
+    model(torch.ones(2, 8)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def freeze_midway(layout, kind, is_rebuilt, folder):
+    def build(seed):
+        torch.manual_seed(0)
+        base = nn.Linear(8, 8).requires_grad_(False)
+        torch.manual_seed(seed)
+        return shard(nn.Sequential(base, nn.Linear(8, 8), nn.Linear(8, 8)), layout)
+
+    def optimizer_of(model):
+        return kind([param for param in model.parameters() if param.requires_grad], lr=0.01)
+
+    optimizer = optimizer_of(model := build(0))
+    step(model, make_fsdp_checkpointable(optimizer) if is_rebuilt else optimizer)
+    model[1].requires_grad_(False)
+    optimizer = optimizer_of(model) if is_rebuilt else optimizer
+    save(folder / "first", model, optimizer, weights="trainable")
+
+    for source, target in (("first", "second"), ("second", "third")):
+        (resumed := build(1))[1].requires_grad_(False)
+        report = load(folder / source, resumed, weights="trainable")
+        assert torch.equal(local_weights(resumed), local_weights(model))
+        assert not any(name.startswith("model/0.") for name in report.exact)
+        save(folder / target, resumed, weights="trainable")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layer_that_was_trained_and_then_frozen(layout, tmp_path):
+    cases = [(torch.optim.AdamW, False), (torch.optim.AdamW, True), (torch.optim.SGD, True)]
+    run_ranks(1 if layout == "single" else 2, each, freeze_midway, layout, cases, tmp_path)
+
+
+def each(function, layout, cases, folder):
+    for index, case in enumerate(cases):
+        function(layout, *case, folder / str(index))
+
+
+def test_a_base_that_was_loaded_does_not_count_as_trained(tmp_path):
+    save(tmp_path / "base", layers(0))
+    load(tmp_path / "base", model := layers(1))
+    model[1].requires_grad_(False)
+    save(tmp_path / "adapter", model, weights="trainable")
+    report = load(tmp_path / "adapter", model, weights="trainable")
+    assert report.exact == ("model/2.weight", "model/2.bias")
+
+
+class Counter(nn.Module):
+    """Keeps its state in plain attributes, as torchmetrics does."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.total, self.label = torch.tensor([float(seed)]), f"seed {seed}"
+
+    def forward(self, x):
+        return x
+
+    def state_dict(self, *, destination=None, prefix="", keep_vars=False):
+        destination = super().state_dict(destination=destination, prefix=prefix)
+        destination.update({f"{prefix}total": self.total.clone(), f"{prefix}label": self.label})
+        return destination
+
+    def _load_from_state_dict(self, state_dict, prefix, *args):
+        self.total, self.label = (state_dict.pop(prefix + key) for key in ("total", "label"))
+
+
+def run_hooks(layout, has_weight_hooks, folder):
+    calls = []
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Counter(seed))
+        if has_weight_hooks:
+            model.register_load_state_dict_pre_hook(lambda *args: calls.append("before"))
+            model[0].register_load_state_dict_post_hook(lambda *args: calls.append("after"))
+        return shard(model, layout)
+
+    save(folder, saved := build(3))
+    assert not calls
+    load(folder, resumed := build(4))
+    assert calls == ["before", "after"] * has_weight_hooks
+    assert (resumed[2].total.item(), resumed[2].label) == (3, "seed 3")
+    assert torch.equal(resumed(torch.ones(8)), saved(torch.ones(8)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_model_s_hooks_and_overrides_run(layout, tmp_path):
+    run_ranks(1 if layout == "single" else 2, each, run_hooks, layout, [[True], [False]], tmp_path)
+
+
+def test_a_load_hook_sees_and_may_change_the_saved_weights(tmp_path):
+    def double(module, state_dict, prefix, *args):
+        state_dict[f"{prefix}bias"] = 2 * state_dict[f"{prefix}bias"]
+
+    def remember(module, result):
+        module.cached = module.bias.sum().item()
+
+    save(tmp_path, saved := layers(0))
+    model = layers(1)
+    model[1].register_load_state_dict_pre_hook(double)
+    model[2].register_load_state_dict_post_hook(remember)
+    load(tmp_path, model)
+    assert torch.equal(model[1].bias, 2 * saved[1].bias)
+    assert model[2].cached == saved[2].bias.sum().item()
+
+
+def has_no_hooks(layout):
+    model = layers(0, layout)
+    assert not any(hooks.on_load(module) or hooks.on_save(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_fsdp_s_own_hooks_do_not_count(layout):
+    run_ranks(2, has_no_hooks, layout)
+
+
+def qlora(base_seed, seed, is_nested):
+    torch.manual_seed(base_seed)
+    options = {"compress_statistics": is_nested, "quant_storage": torch.float32}
+    base = bnb.nn.Linear4bit(256, 128, bias=False, quant_type="nf4", **options).to("cpu")
+    torch.manual_seed(seed)
+    return shard(nn.Sequential(base, nn.Linear(128, 2)), "fsdp2")
+
+
+def refuse_another_base(folder, is_nested):
+    before = (model := qlora(1, 1, is_nested))(torch.ones(1, 256))
+    with pytest.raises(InvalidStateError, match=r"'0\.weight.*were not touched"):
+        load(folder, model)
+    assert torch.equal(model(torch.ones(1, 256)), before)
+
+
+def load_over_a_base(folder):
+    x = torch.ones(1, 256)
+    for is_nested in (False, True):
+        save(folder, saved := qlora(0, 0, is_nested))
+        load(folder, resumed := qlora(0 if is_nested else 1, 1, is_nested))
+        assert torch.equal(resumed(x), saved(x))
+    refuse_another_base(folder, True)
+
+    with pytest.MonkeyPatch.context() as patch:  # as release 0.2.0 saved it
+        patch.setattr(inventory, "_take_scales", lambda *args: None)
+        save(folder, saved := qlora(0, 0, False))
+    load(folder, resumed := qlora(0, 1, False))
+    assert torch.equal(resumed(x), saved(x))
+    refuse_another_base(folder, False)
+
+
+def test_a_sharded_4_bit_base_has_its_scales(tmp_path):
+    run_ranks(2, load_over_a_base, tmp_path)
+
+
+@pytest.mark.parametrize("saves_its_state", [True, False])
+def test_a_wrapper_with_state_of_its_own_is_refused(saves_its_state, tmp_path):
+    optimizer = Lookahead(OPTIMIZERS["ao.AdamW8bit"]((model := layers(0)).parameters()))
+    if not saves_its_state:
+        optimizer.state_dict = optimizer.optimizer.state_dict
+    with pytest.raises(UnsupportedOptimizerError, match="Lookahead keeps state of its own"):
+        make_fsdp_checkpointable(optimizer, packed=True)
+    with pytest.raises(UnsupportedOptimizerError, match="Lookahead keeps state of its own"):
+        save(tmp_path, model, optimizer)
+    assert latest(tmp_path) is None
+
+
+def test_a_wrapper_counts_by_what_it_adds(tmp_path):
+    class Counting(PassThrough):
+        def state_dict(self):
+            return super().state_dict() | {"count": 3}
+
+    inner = OPTIMIZERS["ao.AdamW8bit"]((model := layers(0)).parameters())
+    step(model, inner)
+    with pytest.raises(UnsupportedOptimizerError, match="Counting keeps state of its own"):
+        save(tmp_path, model, Counting(inner))
+    save(tmp_path, model, PassThrough(inner))
+    assert "optimizer/1.weight" in load(tmp_path, model, PassThrough(inner)).exact
+    assert "state_dict" not in vars(inner)
+
+
+def test_an_optimizer_inside_another_is_not_left_out(tmp_path):
+    outer = torch.optim.SGD((model := layers(0))[1].parameters())
+    outer.second = make_fsdp_checkpointable(torch.optim.AdamW(model[2].parameters()))
+    with pytest.raises(CheckpointError, match="SGD keeps state in other optimizers"):
+        save(tmp_path, model, outer)
+    save(tmp_path, model, [outer, outer.second])
+
+
+def test_the_optimizer_s_hooks_run_or_are_refused(tmp_path):
+    optimizer, calls = torch.optim.AdamW((model := layers(0)).parameters()), []
+    optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))
+    optimizer.register_state_dict_post_hook(lambda *_: calls.append("saved"))
+    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
+    save(tmp_path, model, optimizer)
+    load(tmp_path, model, optimizer)
+    assert calls == ["save", "saved", "loaded"]
+
+    with (
+        optimizer.register_state_dict_post_hook(lambda _, state_dict: state_dict.update(more=1)),
+        pytest.raises(CheckpointError, match="changes the state dict"),
+    ):
+        save(tmp_path, model, optimizer)
+    optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(CheckpointError, match=r"expects a state dict.*not touched"):
+        load(tmp_path, model, optimizer)
+
+
+def test_one_saved_weight_does_not_fill_two(tmp_path):
+    save(tmp_path, nn.ModuleDict({"fc": nn.Linear(2, 2)}))
+    parts = {"fc": nn.Linear(2, 2), "module": nn.ModuleDict({"fc": nn.Linear(2, 2)})}
+    with pytest.raises(InvalidStateError, match=r"either 'fc\.weight' or 'module\.fc\.weight'"):
+        load(tmp_path, nn.ModuleDict(parts))
+
+
+def test_one_group_loads_into_two_that_keep_what_sets_them_apart(tmp_path):
+    model = layers(0)
+    step(model, saved := torch.optim.AdamW(model.parameters(), lr=0.5, weight_decay=0.1))
+    save(tmp_path, model, saved)
+    weights, biases = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    groups = [{"params": weights, "weight_decay": 0.1}, {"params": biases, "weight_decay": 0}]
+    load(tmp_path, model, optimizer := torch.optim.AdamW(groups))
+    assert [(g["lr"], g["weight_decay"]) for g in optimizer.param_groups] == [(0.5, 0.1), (0.5, 0)]
