@@ -3,8 +3,9 @@
 accelerate has no hook that runs before an FSDP optimizer is loaded, so we wrap its functions.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import accelerate
@@ -13,18 +14,17 @@ from accelerate.utils.constants import OPTIMIZER_NAME
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.tensor import DTensor
 
-from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.attach import adapter_of, is_protected, stateful_wrapper
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.integrations.accelerate_fsdp import (
-    fsdp_patches,
-    full_file,
-    is_ours,
-    optimizer_folder,
-    uses_ours,
-)
+from fsdp_lowbit_state.files import PathLike, local_path
+from fsdp_lowbit_state.formats import unfinished
+from fsdp_lowbit_state.integrations import accelerate_fsdp, loading, packed
+from fsdp_lowbit_state.integrations.accelerate_fsdp import full_file, optimizer_folder, uses_ours
+from fsdp_lowbit_state.integrations.switch import OTHER_ENGINES
 from fsdp_lowbit_state.packed import api, manifest
 from fsdp_lowbit_state.patching import Patch, replaced
 
@@ -52,30 +52,79 @@ class _AnyIndex(list[nn.Module]):
         return super().__getitem__(min(index, len(self) - 1) if isinstance(index, int) else index)
 
 
-def _save_or_load_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_state(
+    original: Callable[..., Any],
+    self: Any,
+    output_dir: PathLike | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if not uses_ours(self):
-        return original(self, *args, **kwargs)
-    if self.distributed_type != accelerate.DistributedType.FSDP and any(
-        map(_is_fsdp1, self._models)
-    ):
-        raise InvalidStateError(
-            "The model is sharded by FSDP1, but the Accelerator has no fsdp_plugin, so its "
-            "checkpoints hold rank 0's optimizer state alone. Let the Accelerator shard the model."
-        )
+        return original(self, output_dir, *args, **kwargs)
+    with _amended(self):
+        # With automatic naming, accelerate picks a new folder and refuses one that exists.
+        if output_dir is None or self.project_configuration.automatic_checkpoint_naming:
+            return original(self, output_dir, *args, **kwargs)
+        with unfinished.marked(folder := local_path(output_dir)):
+            return original(self, str(folder), *args, **kwargs)
+
+
+def _load_state(
+    original: Callable[..., Any],
+    self: Any,
+    input_dir: PathLike | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not uses_ours(self):
+        return original(self, input_dir, *args, **kwargs)
+    if input_dir is not None:
+        input_dir = str(folder := local_path(input_dir))
+        unfinished.require_finished_on_all_ranks(folder)
+    with _amended(self):
+        return original(self, input_dir, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _amended(accelerator: Any) -> Iterator[None]:
+    require_known_sharding(accelerator, accelerator._models, accelerator._optimizers)
     module = accelerate.accelerator
     save_rest = functools.partial(
-        _save_accelerator_state, module.save_accelerator_state, self._models
+        _save_accelerator_state, module.save_accelerator_state, accelerator._models
     )
     with (
-        replaced(self, "_models", _AnyIndex(self._models)),
+        replaced(accelerator, "_models", _AnyIndex(accelerator._models)),
         replaced(module, "save_accelerator_state", save_rest),
     ):
-        return original(self, *args, **kwargs)
+        yield
+
+
+def require_known_sharding(
+    accelerator: Any, models: Sequence[nn.Module], optimizers: Sequence[Any]
+) -> None:
+    """Without a plugin, accelerate takes rank 0's state for that of all ranks."""
+    if accelerator.distributed_type.name in ("FSDP", *OTHER_ENGINES):
+        return
+    params: list[Any] = [param for model in models for param in model.parameters()]
+    params += [slot.param for optimizer in optimizers for slot in slots(optimizer)]
+    if any(map(_is_fsdp1, models)) or any(map(_is_sharded, params)):
+        raise InvalidStateError(
+            "The model is sharded, but the Accelerator has no fsdp_plugin, so its checkpoints "
+            "would hold rank 0's weights and rank 0's optimizer state alone. Let the Accelerator "
+            "shard the model, or use fsdp_lowbit_state.save and load."
+        )
 
 
 def _is_fsdp1(model: nn.Module) -> bool:
     units = FSDP.fsdp_modules(model)
     return any(unit.sharding_strategy != ShardingStrategy.NO_SHARD for unit in units)
+
+
+def _is_sharded(param: Any) -> bool:
+    return isinstance(param, DTensor) and any(
+        not placement.is_replicate() and param.device_mesh.size(dim) > 1
+        for dim, placement in enumerate(param.placements)
+    )
 
 
 def save_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:
@@ -104,7 +153,7 @@ def _save_accelerator_state(
         save_packed_optimizers(optimizers, models, output_dir)
         return original(output_dir, weights, [], *args, **kwargs)
     location = original(output_dir, weights, optimizers, *args, **kwargs)
-    if any(map(is_ours, optimizers)):
+    if any(map(is_protected, optimizers)):
         packed.retire(optimizer_folder(output_dir))
     return location
 
@@ -124,14 +173,14 @@ def _load_accelerator_state(
 ) -> Any:
     """Without FSDP, keep the fp32 state off the GPU, and see that there is some."""
     others = (schedulers, dataloaders, process_index, scaler)
-    if not any(map(is_ours, optimizers)):
+    if not any(map(is_protected, optimizers)):
         return original(input_dir, models, optimizers, *others, map_location, *args, **kwargs)
     if manifest.is_in(optimizer_folder(input_dir)):
         load_packed_optimizers(optimizers, models, input_dir)
         optimizers = []
     with failing_together():
         for index, optimizer in enumerate(optimizers):
-            if adapter_of(optimizer):
+            if adapter_of(optimizer) and not stateful_wrapper(optimizer):
                 path = full_file(input_dir, OPTIMIZER_NAME, index)
                 loading.require_state(optimizer, loading.read_file(path))
         return original(input_dir, models, optimizers, *others, "cpu", *args, **kwargs)
@@ -139,9 +188,8 @@ def _load_accelerator_state(
 
 PATCHES = (
     Patch(AcceleratedOptimizer, "__init__", _wrap_optimizer),
-    Patch(accelerate.Accelerator, "save_state", _save_or_load_state),
-    Patch(accelerate.Accelerator, "load_state", _save_or_load_state),
+    Patch(accelerate.Accelerator, "save_state", _save_state),
+    Patch(accelerate.Accelerator, "load_state", _load_state),
     Patch(accelerate.accelerator, "load_accelerator_state", _load_accelerator_state),
-    *fsdp_patches(accelerate.accelerator),
-    *fsdp_patches(accelerate.utils),
+    *accelerate_fsdp.PATCHES,
 )

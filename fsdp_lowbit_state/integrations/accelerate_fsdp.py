@@ -14,22 +14,19 @@ from accelerate.utils.modeling import is_peft_model
 from torch import nn
 from torch.distributed.fsdp import StateDictType
 
-from fsdp_lowbit_state.attach import is_protected, unwrap
+from fsdp_lowbit_state import history
+from fsdp_lowbit_state.attach import is_protected, require_stateless_wrappers, unwrap
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import loading, packed
 from fsdp_lowbit_state.integrations.peft import require_adapters, restoring_adapters
 from fsdp_lowbit_state.integrations.sharded_tensors import allowing_sharded_tensors
 from fsdp_lowbit_state.packed import api, manifest
-from fsdp_lowbit_state.patching import Patch, replaced
-
-
-def is_ours(optimizer: Any) -> bool:
-    return is_protected(optimizer)
+from fsdp_lowbit_state.patching import FunctionPatch, replaced
 
 
 def uses_ours(accelerator: Any) -> bool:
-    return any(map(is_ours, accelerator._optimizers))
+    return any(map(is_protected, accelerator._optimizers))
 
 
 def _model_folder(folder: Any, index: int) -> Path:
@@ -88,7 +85,11 @@ def _save_fsdp_model(
         api.save(folder, model, optimizers, weights=_weights(model, adapter_only))
     else:
         is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
-        with failing_together(), _trainable_only() if is_gathered else contextlib.nullcontext():
+        with (
+            failing_together(),
+            _trainable_only() if is_gathered else contextlib.nullcontext(),
+            history.trained_as_trainable(model) if is_gathered else contextlib.nullcontext(),
+        ):
             save(adapter_only and not is_gathered, *args, **kwargs)
             packed.retire(folder)
 
@@ -105,6 +106,7 @@ def _save_fsdp_optimizer(
     if not uses_ours(accelerator):
         original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
         return
+    require_stateless_wrappers(optimizer)
     model = loading.owner(optimizer, [model, *accelerator._models])
     if not packed.is_wanted(accelerator._optimizers):  # or else it was saved with that model
         with failing_together():
@@ -212,7 +214,7 @@ def optimizer_folder(folder: Any, index: int = 0) -> Path:
     return Path(folder, f"{OPTIMIZER_NAME}_{index}")
 
 
-def fsdp_patches(module: Any) -> list[Patch]:
-    """For a module that has imported accelerate's four FSDP functions by name."""
-    arounds = (_save_fsdp_model, _save_fsdp_optimizer, _load_fsdp_model, _load_fsdp_optimizer)
-    return [Patch(module, around.__name__.lstrip("_"), around) for around in arounds]
+PATCHES = [
+    FunctionPatch(fsdp_utils, around.__name__.lstrip("_"), around)
+    for around in (_save_fsdp_model, _save_fsdp_optimizer, _load_fsdp_model, _load_fsdp_optimizer)
+]

@@ -13,10 +13,12 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state.attach import is_protected
+from fsdp_lowbit_state.attach import is_protected, require_stateless_wrappers
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.files import local_path
+from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import loading, packed
 from fsdp_lowbit_state.packed import api, manifest
 
@@ -42,11 +44,12 @@ class _LowBit(Strategy):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        path = Path(self.broadcast(path))
+        path = local_path(self.broadcast(path))
+        for value in state.values():
+            require_stateless_wrappers(value)
         if not self._is_packed:
-            with failing_together():
+            with packed.saving_stock_files(path):
                 super().save_checkpoint(path, state, storage_options, filter)
-                packed.retire(path)
         elif filter is not None or storage_options is not None:
             raise TypeError("A packed checkpoint takes neither filter nor storage_options.")
         else:
@@ -56,8 +59,9 @@ class _LowBit(Strategy):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        path = Path(self.broadcast(path))
+        path = local_path(self.broadcast(path))
         loading.require_readable(path)
+        unfinished.require_finished_on_all_ranks(path)
         if state and manifest.is_in(path):
             return _load_packed(
                 path, state if isinstance(state, dict) else {"model": state}, strict

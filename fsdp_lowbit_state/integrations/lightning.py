@@ -2,7 +2,6 @@
 
 import io
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from lightning.pytorch.strategies import (
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
-from fsdp_lowbit_state.attach import unwrap
+from fsdp_lowbit_state.attach import require_stateless_wrappers, unwrap
 from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.files import local_path
+from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import loading, packed
 from fsdp_lowbit_state.packed import api, manifest
 from fsdp_lowbit_state.patching import replaced
@@ -64,18 +65,18 @@ class _LowBit(Strategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        path = Path(self.broadcast(filepath))
+        path = local_path(self.broadcast(filepath))
         if not self._is_packed or storage_options is not None:  # which the stock strategy refuses
-            with failing_together():
+            with packed.saving_stock_files(path):
                 super().save_checkpoint(checkpoint, path, storage_options)
-                packed.retire(path)
             return
         optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
         packed.save(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        path = Path(self.broadcast(checkpoint_path))
+        path = local_path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
+        unfinished.require_finished_on_all_ranks(path)
         state = self.lightning_module.trainer.state
         if manifest.is_in(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
@@ -105,6 +106,7 @@ class _LowBit(Strategy):
         return checkpoint
 
     def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
+        require_stateless_wrappers(optimizer)
         if self._is_packed:
             return {}
         # The stock strategies go on to number a full state's parameters, which flat ones defeat.

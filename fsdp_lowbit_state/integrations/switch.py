@@ -1,19 +1,21 @@
 """`enable` and `disable`, for optimizers that someone else's code creates."""
 
 import importlib.util
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
+import wrapt
+
+from fsdp_lowbit_state.checkpointable import amend_libraries, make_fsdp_checkpointable
 from fsdp_lowbit_state.errors import LowBitStateError
 from fsdp_lowbit_state.patching import Patch
 
 # accelerate's names for those that keep optimizer state, and checkpoint it, in their own way.
-_OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM", "XLA")
+OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 _applied: list[Patch] = []
+_is_enabled = False
 
 
 def _prepare_optimizer(
@@ -24,7 +26,7 @@ def _prepare_optimizer(
     *,
     packed: bool,
 ) -> Any:
-    if self.distributed_type.name not in _OTHER_ENGINES:
+    if self.distributed_type.name not in OTHER_ENGINES:
         make_fsdp_checkpointable(optimizer, packed=packed)
     return original(self, optimizer, device_placement)
 
@@ -35,32 +37,44 @@ def enable(*, packed: bool = False) -> None:
     That covers transformers' Trainer and all that is built on either. Calling it again only
     changes ``packed``, which is passed on.
 
-    If the program has imported Megatron-Core, this also mends its optimizer's checkpoints.
+    If the program imports Megatron-Core, this also mends its optimizer's checkpoints.
 
     Raises:
-        LowBitStateError: accelerate is not installed and Megatron-Core has not been imported.
+        LowBitStateError: Neither accelerate nor Megatron-Core is installed.
     """
+    global _is_enabled
+    if not (importlib.util.find_spec("accelerate") or importlib.util.find_spec("megatron")):
+        raise LowBitStateError(
+            "enable() found nothing to switch on. Install accelerate or Megatron-Core. Without "
+            "either, pass the optimizer to make_fsdp_checkpointable."
+        )
     disable()
+    _is_enabled = True
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
 
-        prepare = partial(_prepare_optimizer, packed=packed)
-        _applied.append(Patch(Accelerator, "prepare_optimizer", prepare))
-    # Being installed is not enough: importing it loads CUDA libraries and changes torch.
-    if "megatron.core" in sys.modules:
+        amend_libraries()  # Trainer loads a checkpoint's weights before it makes the optimizer
+        _apply(Patch(Accelerator, "prepare_optimizer", partial(_prepare_optimizer, packed=packed)))
+    # We do not import it ourselves, since that loads CUDA libraries and changes torch.
+    wrapt.register_post_import_hook(_amend_megatron, "megatron.core")
+
+
+def _amend_megatron(module: Any) -> None:
+    if _is_enabled:
         from fsdp_lowbit_state.integrations.megatron import PATCHES
 
-        _applied.extend(PATCHES)
-    if not _applied:
-        raise LowBitStateError(
-            "enable() found nothing to switch on. Install accelerate, or call it after importing "
-            "megatron.core. Without either, pass the optimizer to make_fsdp_checkpointable."
-        )
-    for patch in _applied:
+        _apply(*PATCHES)
+
+
+def _apply(*patches: Patch) -> None:
+    for patch in patches:
         patch.apply()
+        _applied.append(patch)
 
 
 def disable() -> None:
     """Undo `enable`. Optimizers that have been prepared in the meantime stay checkpointable."""
+    global _is_enabled
+    _is_enabled = False
     while _applied:
         _applied.pop().undo()

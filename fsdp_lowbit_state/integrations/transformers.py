@@ -1,6 +1,6 @@
 """Amends Trainer's resume for our optimizers. Under FSDP it leaves the files to accelerate."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,22 +8,25 @@ from typing import Any
 import torch
 from transformers import trainer
 
+from fsdp_lowbit_state.attach import is_protected, stateful_wrapper
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import accelerate, loading, packed
-from fsdp_lowbit_state.integrations.accelerate_fsdp import fsdp_patches, is_ours, optimizer_folder
+from fsdp_lowbit_state.integrations.accelerate_fsdp import optimizer_folder
 from fsdp_lowbit_state.packed import manifest
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.patching import Patch, replaced
 
 
 def _load_optimizer_and_scheduler(
     original: Callable[..., None], self: Any, checkpoint: str | None
 ) -> None:
     """Trainer would skip both if a file is missing, and under DDP read the state onto the GPU."""
-    if checkpoint is None or not is_ours(self.optimizer) or self.is_deepspeed_enabled:
+    if checkpoint is None or not is_protected(self.optimizer) or self.is_deepspeed_enabled:
         return original(self, checkpoint)
     folder = Path(checkpoint)
     with failing_together():
+        unfinished.require_finished(folder)
         if not (folder / trainer.SCHEDULER_NAME).is_file():
             raise InvalidStateError(
                 f"{str(folder)!r} lacks the optimizer's or the scheduler's state, so resuming "
@@ -40,14 +43,16 @@ def _load_optimizer_and_scheduler(
             accelerate.load_packed_optimizers([self.optimizer], [self.model], folder)
         else:
             state_dict = loading.read_file(folder / trainer.OPTIMIZER_NAME)
-            self.optimizer.load_state_dict(loading.require_state(self.optimizer, state_dict))
+            if not stateful_wrapper(self.optimizer):  # whose state dict has a form of its own
+                loading.require_state(self.optimizer, state_dict)
+            self.optimizer.load_state_dict(state_dict)
         self.lr_scheduler.load_state_dict(loading.read_file(folder / trainer.SCHEDULER_NAME))
 
 
 def _save_optimizer_and_scheduler(
     original: Callable[..., None], self: Any, output_dir: str
 ) -> None:
-    if not is_ours(self.optimizer) or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+    if not is_protected(self.optimizer) or self.is_fsdp_enabled or self.is_deepspeed_enabled:
         original(self, output_dir)
     elif packed.is_wanted([self.optimizer]):
         accelerate.save_packed_optimizers([self.optimizer], [self.model], output_dir)
@@ -58,24 +63,44 @@ def _save_optimizer_and_scheduler(
         packed.retire(optimizer_folder(output_dir))
 
 
-def _save_checkpoint(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    with failing_together() if is_ours(self.optimizer) else contextlib.nullcontext():
-        original(self, *args, **kwargs)
-
-
-def _save_model(
-    original: Callable[..., None], self: Any, output_dir: Any = None, _internal_call: bool = False
+def _save_checkpoint(
+    original: Callable[..., None], self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Within a checkpoint, collectives follow that would wait for a rank 0 that has failed."""
-    if _internal_call:
-        return _save_checkpoint(original, self, output_dir, _internal_call)
-    original(self, output_dir, _internal_call)
+    if not is_protected(self.optimizer):
+        return original(self, model, trial, *args, **kwargs)
+    accelerate.require_known_sharding(self.accelerator, [self.model], [self.optimizer])
+    name = f"{trainer.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+    folder = Path(self._get_output_dir(trial=trial), name)
+    pushes: list[str] = []
+    with (
+        unfinished.marked(folder),
+        failing_together(),
+        # Collectives follow it, which would wait for a rank 0 that has failed.
+        replaced(self, "save_model", functools.partial(_together, self.save_model)),
+        replaced(self, "_push_from_checkpoint", pushes.append),
+    ):
+        original(self, model, trial, *args, **kwargs)
+    with failing_together():  # after which no rank's marker can be uploaded
+        pass
+    for pushed in pushes:
+        self._push_from_checkpoint(pushed)
+
+
+def _together(function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with failing_together():
+        function(*args, **kwargs)
+
+
+def _load_from_checkpoint(
+    original: Callable[..., None], self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any
+) -> None:
+    unfinished.require_finished(Path(resume_from_checkpoint))
+    original(self, resume_from_checkpoint, *args, **kwargs)
 
 
 PATCHES = (
     Patch(trainer.Trainer, "_save_optimizer_and_scheduler", _save_optimizer_and_scheduler),
     Patch(trainer.Trainer, "_save_checkpoint", _save_checkpoint),
-    Patch(trainer.Trainer, "save_model", _save_model),
+    Patch(trainer.Trainer, "_load_from_checkpoint", _load_from_checkpoint),
     Patch(trainer.Trainer, "_load_optimizer_and_scheduler", _load_optimizer_and_scheduler),
-    *fsdp_patches(trainer),
 )
