@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fsdp_lowbit_state.packed.loading import LoadReport
     from fsdp_lowbit_state.packed.reader import PackedReader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Adapter",
     "CheckpointError",
