@@ -10,6 +10,11 @@ always has an extreme code, unless the library raised the scale to its floor. So
 is ``extreme / code`` or that floor, give or take one unit in the last place. `Codec.encode` tries
 these candidates and keeps one under which the block decodes to exactly its input. A block that no
 candidate fits was not made by this codec, and is quantized as the optimizer would.
+
+Note [The sign of zero]
+In a sparse block, two neighbouring scales can decode to the same fp32 values. A compiled step can
+still tell them apart, because a fused multiply-add skips that rounding. So a block's zeros decode
+to -0.0 if its scale's last bit is set, which changes no value and tells `Codec.encode` the scale.
 """
 
 import functools
@@ -27,6 +32,7 @@ _BUCKETS = 1 << (32 - _DROPPED_BITS)
 # Below this scale `code * scale` may be subnormal, and so too coarse for that look-up.
 _TINY_SCALE = 1e-28
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 2.0**-149, torch.finfo(torch.float32).max
+_NEGATIVE_ZERO = torch.iinfo(torch.int32).min  # its bits
 
 _Rounding = Callable[[Tensor, Tensor], Tensor]
 
@@ -87,7 +93,11 @@ class Codec:
             pairs = codes.int()
         tables = _tables(self.codebook, codes.device)
         values = tables.pairs.index_select(0, pairs).view(torch.float32)
-        return _rows(values[:numel], self.block_size).mul_(scales[:, None]).view(-1)[:numel]
+        rows, scales = _rows(values[:numel], self.block_size), scales[:, None]
+        if tables.is_lopsided:  # Note [The sign of zero]: -0.0 plus a zero has that zero's sign
+            signs = (scales.float().view(torch.int32) << 31).view(torch.float32)
+            return torch.addcmul(signs, rows, scales, out=rows).view(-1)[:numel]
+        return rows.mul_(scales).view(-1)[:numel]
 
     def decode_range(
         self, fetch: Callable[[slice, slice], Sequence[Tensor]], start: int, stop: int
@@ -126,6 +136,11 @@ class Codec:
         extremes = torch.stack([blocks.amin(1), blocks.amax(1)])
         fresh, covering = tables.scales_for(extremes, self.min_scale)
         candidates = _with_neighbours(covering)
+        if tables.is_lopsided:
+            # Note [The sign of zero]. Candidates with the right last bit go last, and so win.
+            is_odd = blocks.view(torch.int32).amin(1) == _NEGATIVE_ZERO
+            is_a_neighbour = (covering.view(torch.int32) & 1).bool() != is_odd
+            candidates = torch.where(is_a_neighbour, candidates.flip(0), candidates)
         if self.min_scale:
             floor = _with_neighbours(torch.full_like(covering, self.min_scale))
             candidates = torch.cat([candidates, floor])
@@ -167,7 +182,10 @@ class _Tables:
             pairs = torch.stack([byte >> 4, byte & 15], dim=1).view(-1)
         else:
             pairs = torch.arange(1 << 16, device=device).to(torch.int16).view(torch.uint8).long()
-        self.pairs = self.values[pairs].view(torch.int64)
+        lowest, highest = (extreme(x for x in codebook if x == x) for extreme in (min, max))
+        self.is_lopsided = lowest < 0 and lowest != -highest
+        decoded = self.values.masked_fill((self.values == 0) & self.is_lopsided, -0.0)
+        self.pairs = decoded[pairs].view(torch.int64)
 
         # Reversed, so that fp8's -0.0 sorts before its 0.0.
         used = self.values.isfinite().nonzero().view(-1).flip(0)

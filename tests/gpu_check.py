@@ -67,7 +67,6 @@ class Row:
     tests: int = 0
     outcomes: dict[str, str] = field(default_factory=dict)
     seconds: float = 0
-    notes: list[str] = field(default_factory=list)
 
     @property
     def has_passed(self):
@@ -77,7 +76,7 @@ class Row:
         counts = collections.Counter(self.outcomes.values())
         counts["out of time"] = self.tests - len(self.outcomes)
         result = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
-        return result or "not run", f"{self.seconds:.0f}", "; ".join(self.notes)
+        return result or "not run", f"{self.seconds:.0f}"
 
 
 class Checks:
@@ -111,7 +110,6 @@ class Checks:
         row.seconds += report.duration
         if report.when == "call" or not report.passed:
             row.outcomes[report.nodeid] = report.outcome
-            row.notes += [value for name, value in report.user_properties if name == "note"]
 
 
 def run_tests(titles, device, seconds):
@@ -152,7 +150,7 @@ def report(hardware, rows, tables):
     libraries = ("torch", "torchao", "bitsandbytes", "accelerate", "transformers", "lightning")
     versions = ", ".join(f"{name} {version(name)}" for name in libraries)
     lines = ["# GPU check", "", f"On {hardware}, with {versions}.", ""]
-    cells = [("check", "result", "s", "note"), ["---"] * 4]
+    cells = [("check", "result", "s"), ["---"] * 3]
     cells += [(title, *row.cells()) for title, row in rows.items()]
     return "\n".join([*lines, *(f"| {' | '.join(row)} |" for row in cells), *tables, ""])
 

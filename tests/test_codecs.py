@@ -107,6 +107,18 @@ def test_decoding_matches_the_library_and_encoding_undoes_it(library, signed, sa
         assert torch.equal(decode().cpu(), decoded)
 
 
+@pytest.mark.parametrize("name", ["ao-8bit", "ao-4bit", "bnb"])
+def test_a_block_with_one_negative_value_gets_its_own_scale_back(name, device):
+    library = FORMATS[name]
+    torch.manual_seed(0)
+    values = torch.zeros(library.numel, device=device)
+    values[:: library.block_size].uniform_(-2, -1)
+    moment, _ = library.quantize(values, signed=True)
+    target, _ = library.quantize(torch.ones_like(values), signed=True)
+    target.fill(PlainMoment(moments.to_host(moment, torch.float32)), keep_positive=False)
+    assert torch.equal(target.scales, moment.scales)
+
+
 def test_fresh_values_land_within_one_step(library, signed, samples):
     for values in samples:
         moment, decode = library.quantize(values, signed)

@@ -123,8 +123,8 @@ def test_compiled_steps(name, layout, dtype, device, tmp_path):
 def resume_sparse_moments(device, folder):
     """A block with one value that is not zero can have two scales that decode alike.
 
-    fp32 moments cannot tell them apart, but a fused multiply-add skips the rounding that hides the
-    difference. GPU compilers always fuse, and here the CPU's is told to.
+    A fused multiply-add skips the rounding that hides the difference, so a load must find the very
+    same scale. GPU compilers always fuse, and here the CPU's is told to.
     """
     torch.compiler.set_stance("default")
     torch._inductor.config.cpp.enable_floating_point_contract_flag = "fast"
@@ -141,7 +141,7 @@ def resume_sparse_moments(device, folder):
             run.optimizer.step()
         return run.model.weight.detach().clone()
 
-    stopped = train(unbroken := new_run(), gradients[:3])
+    train(unbroken := new_run(), gradients[:3])
     resumed = {route: new_run() for route in ("packed", "per-rank")}
     for route, run in resumed.items():
         (folder / route).mkdir()
@@ -150,15 +150,12 @@ def resume_sparse_moments(device, folder):
         moments = [decoded_by_library(x.optimizer.state[x.model.weight]) for x in (run, unbroken)]
         torch.testing.assert_close(*moments, rtol=0, atol=0)
     expected = train(unbroken, gradients[3:])
-    assert torch.equal(train(resumed["packed"], gradients[3:]), expected)
-    error = train(resumed["per-rank"], gradients[3:]) - expected
-    assert error.norm() < 1e-6 * (expected - stopped).norm()
-    return int(error.count_nonzero()), int(expected.count_nonzero())
+    for route, run in resumed.items():
+        assert torch.equal(train(run, gradients[3:]), expected), route
 
 
-def test_sparse_moments_with_a_compiled_4_bit_step(device, tmp_path, record_property):
-    ((differing, trained),) = run_ranks(1, resume_sparse_moments, device, tmp_path, timeout=600)
-    record_property("note", f"after a portable resume, {differing} of {trained} weights differ")
+def test_sparse_moments_with_a_compiled_4_bit_step(device, tmp_path):
+    run_ranks(1, resume_sparse_moments, device, tmp_path, timeout=600)
 
 
 def freeze_for_a_while(layout, route, folder):
