@@ -25,7 +25,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
 from fsdp_lowbit_state.packed import manifest, saving
-from fsdp_lowbit_state.packed.inventory import State
+from fsdp_lowbit_state.packed.arguments import State
 from fsdp_lowbit_state.packed.loading import Loader
 
 Figures = Iterator[tuple[str, str]]

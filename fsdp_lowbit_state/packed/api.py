@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
 from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.packed import background, saving, snapshot
+from fsdp_lowbit_state.packed.arguments import State
 from fsdp_lowbit_state.packed.group import CheckpointGroup, RankFailed, group_of
-from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.loading import Loader, LoadReport
 from fsdp_lowbit_state.patching import gc_paused
 from fsdp_lowbit_state.signals import signals_deferred

@@ -1,4 +1,4 @@
-"""Lists what this rank has been asked to save or load."""
+"""Lists what this rank holds of a model, and gives its modules their state back after a load."""
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -11,7 +11,6 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fsdp_lowbit_state import history, names
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
@@ -109,68 +108,6 @@ def _require_unchanged(model: nn.Module, ignored: Mapping[str, Tensor]) -> None:
         )
 
 
-class State(NamedTuple):
-    """The arguments of a save or a load, taken apart."""
-
-    inventory: Inventory
-    which_weights: str
-    weights: list[Shard]
-    trained: set[Shard]  # the parameters that are trainable, or have been trained
-    optimizers: list[Any]
-    objects: dict[str, dict[str, Any]]  # by kind: the modules' own, extra, and per_rank
-
-    @property
-    def continues_a_run(self) -> bool:
-        """Whether a load is a resume, as opposed to taking a base model to start from."""
-        return self.which_weights == "trainable" or bool(self.optimizers)
-
-    @classmethod
-    def of(
-        cls,
-        model: Any,
-        optimizer: Any,
-        extra: Any,
-        per_rank: Any,
-        weights: str,
-        ranks: Sequence[int],
-    ) -> "State":
-        models = list(model) if isinstance(model, list | tuple) else [model]
-        if wrong := [type(part).__name__ for part in models if not isinstance(part, nn.Module)]:
-            raise CheckpointError(f"Expected a torch.nn.Module as the model, but got a {wrong[0]}.")
-        if weights not in ("all", "trainable", "none"):
-            raise CheckpointError(f"weights must be 'all', 'trainable' or 'none', not {weights!r}.")
-        several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        optimizers = [one for one in several if one is not None]
-        for one in optimizers:
-            history.note_state(one)
-        inventory = take(models, ranks)
-        trained = {
-            shard
-            for tensor, shard in inventory.shards.items()
-            if shard.is_parameter and (tensor.requires_grad or history.was_trained(tensor))
-        }
-        shards = [
-            shard
-            for tensor, shard in inventory.shards.items()
-            if weights == "all"
-            or (
-                weights == "trainable"
-                and (shard in trained if shard.is_parameter else tensor in inventory.live)
-            )
-        ]
-        for shard in shards:
-            _require_plain(shard.segments[0].name, shard.tensor)
-        objects = {"module": {} if weights == "none" else inventory.objects}
-        objects |= {"extra": dict(extra or {}), "per_rank": dict(per_rank or {})}
-        if wrong := [
-            key for given in objects.values() for key in given if not isinstance(key, str)
-        ]:
-            raise CheckpointError(
-                f"The keys of extra and per_rank are strings, unlike {wrong[0]!r}."
-            )
-        return cls(inventory, weights, shards, trained, optimizers, objects)
-
-
 @torch.no_grad()
 def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
     """List the models' tensors. Only an FSDP1 model with state-dict hooks has to communicate.
@@ -197,24 +134,21 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
     return inventory
 
 
-def _require_plain(name: str, tensor: Tensor) -> None:
-    if is_traceable_wrapper_subclass(tensor) or tensor.is_meta or tensor.layout != torch.strided:
-        raise CheckpointError(
-            f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout} on "
-            f"{tensor.device}. A packed checkpoint holds only dense, materialized, plain tensors."
-        )
-
-
 def _take_scales(model: nn.Module, inventory: Inventory, ranks: Ranks) -> None:
     """Find the scales of bitsandbytes' 4-bit layers, which their state dicts lack once sharded."""
-    layers = [(path, m) for path, m in model.named_modules() if vars(m).get("quant_state")]
+    layers = [
+        (path, module)
+        for path, module in model.named_modules()
+        if type(vars(module).get("quant_state")).__name__ == "QuantState"
+    ]
     if not layers:
         return
     by_name = {names.canonical(s.segments[0].name): s for s in inventory.shards.values()}
     for path, layer in layers:
-        if (codes := inventory.shards.get(getattr(layer, "weight", None))) is None:  # type: ignore[arg-type]
+        weight: Any = getattr(layer, "weight", None)
+        if (codes := inventory.shards.get(weight)) is None:
             continue
-        state = getattr(layer.weight, "quant_state", None) or layer.quant_state
+        state = getattr(weight, "quant_state", None) or layer.quant_state
         prefix, shards = f"{path}.weight.".lstrip("."), {}
         for key, value in state.as_dict(packed=True).items():
             if (shard := by_name.get(names.canonical(prefix + key))) is None:

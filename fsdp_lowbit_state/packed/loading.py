@@ -18,8 +18,8 @@ from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
 from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.moments import Moment, PlainMoment
 from fsdp_lowbit_state.packed import optimizers, replicas, stored, threads, transfer, values
+from fsdp_lowbit_state.packed.arguments import State
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.matching import Matcher
 from fsdp_lowbit_state.packed.records import VALUES

@@ -8,8 +8,8 @@ import torch
 from fsdp_lowbit_state import names, param_groups, saved_state
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.packed import layout, manifest, stored, values
+from fsdp_lowbit_state.packed.arguments import State
 from fsdp_lowbit_state.packed.datafile import as_bytes
-from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.manifest import MODEL, Group, full_name
 from fsdp_lowbit_state.packed.optimizers import Access, Trained
 from fsdp_lowbit_state.packed.records import VALUES, StoredRecord

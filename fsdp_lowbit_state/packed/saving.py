@@ -27,9 +27,9 @@ from fsdp_lowbit_state.packed import (
     threads,
     values,
 )
+from fsdp_lowbit_state.packed.arguments import State
 from fsdp_lowbit_state.packed.datafile import FileInfo
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.inventory import State
 from fsdp_lowbit_state.packed.layout import numel
 from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest, full_name
 from fsdp_lowbit_state.packed.planning import Description, Held

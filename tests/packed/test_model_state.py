@@ -156,6 +156,20 @@ def test_a_load_hook_sees_and_may_change_the_saved_weights(tmp_path):
     assert model[2].cached == saved[2].bias.sum().item()
 
 
+def test_a_tensor_that_a_module_saves_and_cannot_load_must_match(tmp_path):
+    def build(value):
+        def add(module, state_dict, *args):
+            state_dict["constant"] = torch.tensor(value)
+
+        (model := layers(0)).register_state_dict_post_hook(add)
+        return model
+
+    save(tmp_path, build(1.0))
+    load(tmp_path, build(1.0))
+    with pytest.raises(InvalidStateError, match="cannot load 'constant'"):
+        load(tmp_path, build(2.0))
+
+
 def has_no_hooks(layout):
     model = layers(0, layout)
     assert not any(hooks.on_load(module) or hooks.on_save(module) for module in model.modules())

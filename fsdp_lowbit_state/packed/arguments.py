@@ -1,0 +1,83 @@
+"""Checks the arguments of a save or a load, and picks the weights that they ask for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fsdp_lowbit_state import history
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.packed.inventory import Inventory, take
+from fsdp_lowbit_state.packed.shards import Shard
+
+
+class State(NamedTuple):
+    """The arguments of a save or a load, taken apart."""
+
+    inventory: Inventory
+    which_weights: str
+    weights: list[Shard]
+    trained: set[Shard]  # the parameters that are trainable, or have been trained
+    optimizers: list[Any]
+    objects: dict[str, dict[str, Any]]  # by kind: the modules' own, extra, and per_rank
+
+    @property
+    def continues_a_run(self) -> bool:
+        """Whether a load is a resume, as opposed to taking a base model to start from."""
+        return self.which_weights == "trainable" or bool(self.optimizers)
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        optimizer: Any,
+        extra: Any,
+        per_rank: Any,
+        weights: str,
+        ranks: Sequence[int],
+    ) -> "State":
+        models = list(model) if isinstance(model, list | tuple) else [model]
+        if wrong := [type(part).__name__ for part in models if not isinstance(part, nn.Module)]:
+            raise CheckpointError(f"Expected a torch.nn.Module as the model, but got a {wrong[0]}.")
+        if weights not in ("all", "trainable", "none"):
+            raise CheckpointError(f"weights must be 'all', 'trainable' or 'none', not {weights!r}.")
+        several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers = [one for one in several if one is not None]
+        for one in optimizers:
+            history.note_state(one)
+        inventory = take(models, ranks)
+        trained = {
+            shard
+            for tensor, shard in inventory.shards.items()
+            if shard.is_parameter and (tensor.requires_grad or history.was_trained(tensor))
+        }
+        shards = [
+            shard
+            for tensor, shard in inventory.shards.items()
+            if weights == "all"
+            or (
+                weights == "trainable"
+                and (shard in trained if shard.is_parameter else tensor in inventory.live)
+            )
+        ]
+        for shard in shards:
+            _require_plain(shard.segments[0].name, shard.tensor)
+        objects = {"module": {} if weights == "none" else inventory.objects}
+        objects |= {"extra": dict(extra or {}), "per_rank": dict(per_rank or {})}
+        if wrong := [
+            key for given in objects.values() for key in given if not isinstance(key, str)
+        ]:
+            raise CheckpointError(
+                f"The keys of extra and per_rank are strings, unlike {wrong[0]!r}."
+            )
+        return cls(inventory, weights, shards, trained, optimizers, objects)
+
+
+def _require_plain(name: str, tensor: Tensor) -> None:
+    if is_traceable_wrapper_subclass(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        raise CheckpointError(
+            f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout} on "
+            f"{tensor.device}. A packed checkpoint holds only dense, materialized, plain tensors."
+        )
