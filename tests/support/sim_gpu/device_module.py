@@ -30,6 +30,8 @@ def create(extension):
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        # Without this, torch 2.9 never counts the device as started, and `synchronize` skips it.
+        _lazy_init=_do_nothing,
         device_count=lambda: extension.DEVICES,
         current_device=accelerator.current_device_index,
         set_device=lambda device: accelerator.set_device_index(_index(device)),

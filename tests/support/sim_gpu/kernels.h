@@ -12,6 +12,7 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include "memory.h"
@@ -223,6 +224,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   // torch's generic kernels for these expect a new device to bring its own convolution.
   library.impl("_convolution", host_kernel());
   library.impl("convolution_backward", host_kernel());
+}
+
+// Operators without a derivative need this fallback. torch 2.9 has it for built-in devices only.
+TORCH_LIBRARY_IMPL(_, AutogradPrivateUse1, library) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  if (!dispatcher.hasBackendFallbackForDispatchKey(c10::DispatchKey::AutogradPrivateUse1)) {
+    library.fallback(torch::autograd::basicAutogradNotImplementedFallback());
+  }
 }
 
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
