@@ -49,6 +49,14 @@ def pinned_memory():
     assert not host.any()
 
 
+def waiting_for_an_event():
+    copy = torch.ones(4, device="sim").to("cpu", non_blocking=True)
+    event = torch.accelerator.current_stream().record_event()
+    assert copy.isnan().all()
+    event.synchronize()
+    assert copy.tolist() == [1] * 4
+
+
 def a_new_thread_is_on_device_0():
     made = []
     thread = threading.Thread(target=lambda: made.append(torch.ones(1, device="sim")))
@@ -99,6 +107,7 @@ def collectives():
         mixing_devices,
         freed_and_new_memory,
         pinned_memory,
+        waiting_for_an_event,
         a_new_thread_is_on_device_0,
         memory_is_counted,
         kernels_agree_with_the_cpu,

@@ -171,7 +171,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
 
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  // torch 2.16 does not wait for an event whose handle is null. Nothing reads the handle.
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    *event = &immortal<PendingCopies>();
+  }
   void block(void*, const c10::Stream&) const override {}
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
   void synchronizeStream(const c10::Stream&) const override { synchronize(); }
