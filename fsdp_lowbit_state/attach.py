@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from fsdp_lowbit_state import portable
+from fsdp_lowbit_state import history, portable
 from fsdp_lowbit_state.adapters import Adapter
 from fsdp_lowbit_state.adapters.registry import Match, find_adapter
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
@@ -41,6 +41,7 @@ class Checkpointable:
         if hooks := optimizer._optimizer_load_state_dict_pre_hooks:
             state_dict = _passed_through(hooks, optimizer, dict(state_dict))
         portable.load_state_dict(self._match.adapter_class(optimizer), state_dict)
+        history.note_state(optimizer)
         for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
             hook(optimizer)
 
@@ -84,14 +85,13 @@ def unwrap(optimizer: Any) -> Any:
 
 
 def held_optimizers(optimizer: Any) -> list[Optimizer]:
-    """The optimizers among an optimizer's attributes that have state of their own."""
-    own_state = getattr(optimizer, "state", None)
+    """The optimizers among an optimizer's attributes."""
     members = [x for key, x in vars(optimizer).items() if key not in ("state", "param_groups")]
-    return [
-        member
-        for member in tree_leaves(members)
-        if isinstance(member, Optimizer) and getattr(member, "state", member) is not own_state
-    ]
+    return [member for member in tree_leaves(members) if isinstance(member, Optimizer)]
+
+
+def has_own_state(held: Optimizer, holder: Optimizer) -> bool:
+    return getattr(held, "state", held) is not getattr(holder, "state", holder)
 
 
 def stateful_wrapper(optimizer: Any) -> Any | None:

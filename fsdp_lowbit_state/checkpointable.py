@@ -24,6 +24,8 @@ _AMENDMENTS = {
     "transformers.trainer": "integrations.transformers",
 }
 
+_HOOKS = ("_optimizer_step_post_hooks", "_optimizer_state_dict_pre_hooks")
+
 
 def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     """Make ``optimizer`` safe to checkpoint under FSDP and DCP, in place, and return it.
@@ -47,6 +49,13 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
     _check_state(inner)
     if packed:
         attach.require_stateless_wrappers(optimizer)
+    # Wrappers such as timm's Lookahead skip `Optimizer.__init__`, and do all their saving alone.
+    if not all(hasattr(inner, name) for name in _HOOKS):
+        if packed:
+            raise UnsupportedOptimizerError(
+                f"{type(inner).__name__} has a state_dict of its own, so it cannot be packed."
+            )
+        return optimizer
 
     if match := attach.match_of(inner):
         attach.attach(optimizer, match)
@@ -81,7 +90,9 @@ def _check_optimizer(optimizer: Any) -> None:
         raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
     held = [one for one in attach.held_optimizers(optimizer) if not attach.is_protected(one)]
     # Trainer's layer-wise optimizers and SAM leave theirs out of the state dict.
-    leaves_them_out = held and type(optimizer).state_dict is Optimizer.state_dict
+    leaves_them_out = type(optimizer).state_dict is Optimizer.state_dict and any(
+        attach.has_own_state(one, optimizer) for one in held
+    )
     # torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer have low-bit state in it.
     if not hasattr(optimizer, "state") or leaves_them_out or any(map(_is_low_bit, held)):
         raise UnsupportedOptimizerError(

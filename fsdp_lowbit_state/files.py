@@ -32,7 +32,10 @@ def local_path(path: PathLike) -> Path:
             f"{text!r} is a URL, but only local and mounted folders are supported. Save to a "
             "folder and upload it, or download the checkpoint first."
         )
-    return Path(os.path.expanduser(text))
+    if not (expanded := os.path.expanduser(text)) or expanded.startswith("~"):
+        why = "starts with an unknown user's home" if text else "is empty"
+        raise UnknownFormatError(f"The path {text!r} {why}.")
+    return Path(expanded)
 
 
 @contextlib.contextmanager

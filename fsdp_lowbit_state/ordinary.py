@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state import by_name, saved_state, templates
+from fsdp_lowbit_state import by_name, history, saved_state, templates
 
 
 def register_hooks(optimizer: Optimizer) -> None:
@@ -28,6 +28,7 @@ def _before_load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[st
 
 def _after_load(optimizer: Optimizer) -> None:
     """torch keeps the tensors that it is given. Those of a mapped file die with the next save."""
+    history.note_state(optimizer)
     for entry in optimizer.state.values():
         for key, value in entry.items() if isinstance(entry, dict) else ():
             if _is_borrowed(value):

@@ -1,7 +1,9 @@
 """Ways in which a framework's checkpoint could lose state without a word."""
 
+import argparse
 import os
 import signal
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -12,7 +14,9 @@ import torch.distributed as dist
 import transformers
 from accelerate.utils import load_fsdp_optimizer
 from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
@@ -22,9 +26,10 @@ from fsdp_lowbit_state import (
     LowBitStateError,
     UnsupportedOptimizerError,
     make_fsdp_checkpointable,
+    save,
     tools,
 )
-from support.frameworks import STOP, Job, check_resume, llama, train
+from support.frameworks import STOP, Job, Module, check_resume, llama, train
 from support.optimizers import OPTIMIZERS
 from support.ranks import RankDied, run_ranks
 from support.training import mesh_1d
@@ -71,6 +76,59 @@ def resume_lookahead(folder):
 
 def test_a_wrapper_with_state_resumes_through_accelerate_s_own_files(tmp_path):
     run_ranks(1, resume_lookahead, tmp_path)
+
+
+def use_post_local_sgd(folder):
+    def wrapped(name):
+        inner = OPTIMIZERS[name](model.parameters())
+        return PostLocalSGDOptimizer(inner, PeriodicModelAverager(2))
+
+    model = nn.Linear(64, 2)
+    optimizer = make_fsdp_checkpointable(wrapped("torch.AdamW"))
+    step(model, optimizer)
+    assert optimizer.state_dict()["step"] == 1
+    with pytest.raises(CheckpointError, match="state_dict of its own"):
+        save(folder, model, optimizer)
+    with pytest.raises(UnsupportedOptimizerError, match="in other optimizers"):
+        make_fsdp_checkpointable(wrapped("bnb.AdamW8bit"))
+
+
+def test_a_wrapper_without_torch_s_hooks_is_left_as_it_is(tmp_path):
+    run_ranks(1, use_post_local_sgd, tmp_path)
+
+
+def save_stock_files_over_packed_ones(folder):
+    accelerator, model, optimizer = prepared(0, packed=True)
+    step(model, optimizer)
+    accelerator.save_state(folder)
+    time.sleep(0.02)  # longer than a tick of the file system's clock
+    torch.save(optimizer.state_dict(), folder / "optimizer.bin")  # as a job without us would
+    with pytest.raises(CheckpointError, match="files of two saves"):
+        accelerator.load_state(folder)
+    assert not tools.verify(folder).ok
+    optimizer.optimizer.saves_packed = False
+    accelerator.save_state(folder)
+    assert tools.verify(folder).ok
+
+
+def test_a_stale_packed_optimizer_is_not_loaded_with_newer_weights(tmp_path):
+    run_ranks(1, save_stock_files_over_packed_ones, tmp_path)
+
+
+def resume_with_a_path_among_the_hyperparameters(job, folder):
+    def add(module, checkpoint):
+        checkpoint["settings"] = argparse.Namespace(folder=folder)
+
+    with mock.patch.object(Module, "on_save_checkpoint", add):
+        train(job, folder, save=True)
+    with mock.patch.object(Module, "on_load_checkpoint") as hook:
+        train(job, folder, resume=True)
+    assert hook.call_args.args[0]["settings"].folder == folder
+
+
+def test_lightning_s_usual_hyperparameters_can_be_packed(tmp_path):
+    job = Job("Lightning", "fsdp2", "packed", "bnb.AdamW8bit")
+    run_ranks(2, resume_with_a_path_among_the_hyperparameters, job, tmp_path)
 
 
 def test_an_optimizer_that_hides_others_is_refused():
@@ -144,13 +202,13 @@ def save_and_die(job, folder, file_name):
     """Die when about to write one of the last files of a checkpoint."""
     dist.all_gather_object(pids := [None] * dist.get_world_size(), os.getpid())
 
-    def save(value, file, *args, original=torch.save, **kwargs):
+    def write(value, file, *args, original=torch.save, **kwargs):
         if file_name in str(file):
             for pid in reversed(pids):  # this is rank 0
                 os.kill(pid, signal.SIGKILL)
         original(value, file, *args, **kwargs)
 
-    with mock.patch.object(torch, "save", save):
+    with mock.patch.object(torch, "save", write):
         train(job, folder, save=True)
 
 

@@ -39,7 +39,8 @@ def open_checkpoint(path: PathLike) -> Source:
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
         found = given if _reader(given) else _newest(given)
-        unfinished.require_finished(found)
+        if found.is_dir() and not manifest.is_in(found):  # whose own files are always whole
+            unfinished.require_finished(found)
     if (read := _reader(found)) is None:
         raise CheckpointError(
             f"{str(found)!r} is unfinished: it holds no optimizer state. Give an earlier one."
@@ -50,9 +51,8 @@ def open_checkpoint(path: PathLike) -> Source:
     if found != given:
         source.notes.insert(0, f"This is the newest checkpoint under {str(given)!r}.")
         source.notes[1:1] = [
-            f"{str(later)!r} is unfinished, and was passed over."
+            f"{str(later)!r} is unfinished or from before a rollback, and was passed over."
             for later in _later_steps(given, found)
-            if not any(catalog.find(later))
         ]
     if not source.keeps_keys and source.format != "packed":
         pairing.unwrap_names(source)
@@ -74,7 +74,8 @@ def latest(run_dir: PathLike) -> Path | None:
         CheckpointError: A folder cannot be read, or the newest checkpoint is not a packed one.
     """
     background.wait()
-    found = _newest_packed(local_path(run_dir))
+    root = local_path(run_dir)
+    found = _newest_packed(root) or _newest_step_in_another_format(root)
     if found is not None and not manifest.is_in(found):
         raise CheckpointError(
             f"The newest checkpoint, {str(found)!r}, is not a packed one. Resume from it with the "
@@ -83,13 +84,27 @@ def latest(run_dir: PathLike) -> Path | None:
     return found
 
 
+def _newest_step_in_another_format(root: Path) -> Path | None:
+    """Without this, a run that was saved in another way would silently start afresh."""
+    try:
+        source = open_checkpoint(root)
+    except CheckpointError:
+        return None
+    is_a_step = re.search(r"\d|last", os.path.relpath(source.path, root))
+    return source.path if source.optimizers and is_a_step else None
+
+
 def _newest_packed(root: Path) -> Path | None:
     """None if the run has no packed checkpoint. A later one in another format wins."""
     if not (folders := list(catalog.find(root))):
         return None
     newest = catalog.newest(folders)
-    committed = (newest / manifest.NAME).stat().st_mtime_ns
+    # The earlier of the two, since copying a run makes its files' times say nothing.
+    modified = (newest / manifest.NAME).stat().st_mtime_ns
+    committed = min(modified, manifest.stated_commit_time(newest) or modified)
     for later in _later_steps(root, _with_its_framework_s_files(newest, root)):
+        if not later.exists():
+            raise CheckpointError(f"{str(later)!r} is a link to a folder that is not there.")
         if any(folder.is_relative_to(later) for folder in folders):
             continue
         with contextlib.suppress(CheckpointError), reading(later):  # if it is unfinished
@@ -105,12 +120,15 @@ def _with_its_framework_s_files(folder: Path, root: Path) -> Path:
 
 
 def _later_steps(root: Path, found: Path) -> list[Path]:
-    """The paths that differ from ``found`` only by higher numbers, the highest first."""
-    parts = _numbered(root, found)
+    """The paths that differ from ``found`` only by higher numbers or a suffix, highest first."""
+    parts, suffixes = _numbered(root, found), {*_SUFFIXES} - {found.suffix}
     if len(parts) == 1:
         return []
-    pattern = "*".join(map(glob.escape, parts[::2]))
-    alike = {path: _numbered(root, path) for path in root.glob(pattern)}
+    pattern = "*".join(map(glob.escape, parts[::2])).rstrip("*") + "*"
+    alike = {
+        path: _numbered(root, path.with_suffix("") if path.suffix in suffixes else path)
+        for path in root.glob(pattern)
+    }
     later = [path for path, own in alike.items() if own[::2] == parts[::2] and own > parts]
     return sorted(later, key=alike.__getitem__, reverse=True)
 

@@ -1,4 +1,4 @@
-"""Notices a save of several files that was cut short, which can leave a mix of two steps.
+"""Notices a folder that has files of two saves, as one that was cut short leaves it.
 
 Each rank leaves an empty hidden file in the folder while it saves. The file's name has a digest
 of what the folder held before, so a save that stopped before it changed anything does no harm.
@@ -19,6 +19,8 @@ from fsdp_lowbit_state.files import sync
 from fsdp_lowbit_state.packed import manifest
 
 MARKER = re.compile(r"\.unfinished-save-(\d+)-([0-9a-f]{16})")
+_PACKED = [place + manifest.NAME for place in ("", "optimizer_*/", "pytorch_model_fsdp_*/")]
+_STOCK = [".metadata", "optimizer_*/.metadata", "optimizer.bin", "optimizer.pt"]
 
 
 @contextlib.contextmanager
@@ -40,6 +42,7 @@ def clear(folder: Path) -> None:
 
 
 def require_finished(folder: Path) -> None:
+    _require_no_stale_packed(folder)
     markers = _markers(folder)
     if markers and {marker[2] for marker in markers} != {_digest(folder)}:
         raise CheckpointError(
@@ -47,6 +50,17 @@ def require_finished(folder: Path) -> None:
             "from two different steps. Resume from an earlier checkpoint, or delete the folder's "
             ".unfinished-save-* files to load it as it is."
         )
+
+
+def _require_no_stale_packed(folder: Path) -> None:
+    """A load prefers packed files. Only a save without this package leaves older ones in place."""
+    packed = [path for x in _PACKED for path in folder.glob(x) if manifest.is_in(path.parent)]
+    for path in (path for pattern in (_STOCK if packed else ()) for path in folder.glob(pattern)):
+        if all(path.stat().st_mtime_ns > other.stat().st_mtime_ns for other in packed):
+            raise CheckpointError(
+                f"{str(folder)!r} has files of two saves: {str(path)!r} is newer than the packed "
+                f"checkpoint {str(packed[0])!r}. Delete the one that you do not want."
+            )
 
 
 def require_finished_on_all_ranks(folder: Path) -> None:

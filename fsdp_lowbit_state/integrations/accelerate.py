@@ -127,6 +127,11 @@ def _is_sharded(param: Any) -> bool:
     )
 
 
+def has_portable_state(optimizer: Any) -> bool:
+    """Any other optimizer's state dict may have a form of its own."""
+    return adapter_of(optimizer) is not None and stateful_wrapper(optimizer) is None
+
+
 def save_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:
     """Without FSDP, only the optimizers are packed. The weights stay in their usual files."""
     for index, optimizer in enumerate(optimizers):
@@ -180,7 +185,7 @@ def _load_accelerator_state(
         optimizers = []
     with failing_together():
         for index, optimizer in enumerate(optimizers):
-            if adapter_of(optimizer) and not stateful_wrapper(optimizer):
+            if has_portable_state(optimizer):
                 path = full_file(input_dir, OPTIMIZER_NAME, index)
                 loading.require_state(optimizer, loading.read_file(path))
         return original(input_dir, models, optimizers, *others, "cpu", *args, **kwargs)

@@ -1,7 +1,9 @@
 """Strategies for Lightning's Trainer. Importing this module registers them by name."""
 
+import argparse
 import io
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.files import local_path
 from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.packed import api, manifest
+from fsdp_lowbit_state.packed import api, manifest, values
 from fsdp_lowbit_state.patching import replaced
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
@@ -41,7 +43,9 @@ class _Rest:
 
     def load_state_dict(self, data: torch.Tensor) -> None:
         file = io.BytesIO(data.numpy().data)
-        self.checkpoint = torch.load(file, map_location="cpu", weights_only=self.weights_only)
+        # Usual among hyperparameters. Lightning 2.6 drops `weights_only=False` under FSDP.
+        with values.allowing(type(Path()), argparse.Namespace):
+            self.checkpoint = torch.load(file, map_location="cpu", weights_only=self.weights_only)
 
 
 class _LowBit(Strategy):

@@ -48,3 +48,5 @@ def retire(folder: Path) -> None:
     if _is_first_rank() and manifest.is_in(folder):
         (folder / manifest.NAME).unlink()
         manifest.remove_unlisted(folder, manifest.Manifest(0))
+        with contextlib.suppress(OSError):  # unless the stock files are in it
+            folder.rmdir()

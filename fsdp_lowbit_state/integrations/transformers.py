@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import trainer
 
-from fsdp_lowbit_state.attach import is_protected, stateful_wrapper
+from fsdp_lowbit_state.attach import is_protected
 from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
@@ -43,7 +43,7 @@ def _load_optimizer_and_scheduler(
             accelerate.load_packed_optimizers([self.optimizer], [self.model], folder)
         else:
             state_dict = loading.read_file(folder / trainer.OPTIMIZER_NAME)
-            if not stateful_wrapper(self.optimizer):  # whose state dict has a form of its own
+            if accelerate.has_portable_state(self.optimizer):
                 loading.require_state(self.optimizer, state_dict)
             self.optimizer.load_state_dict(state_dict)
         self.lr_scheduler.load_state_dict(loading.read_file(folder / trainer.SCHEDULER_NAME))

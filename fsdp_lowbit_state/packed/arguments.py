@@ -25,7 +25,7 @@ class State(NamedTuple):
 
     @property
     def continues_a_run(self) -> bool:
-        """Whether a load is a resume, as opposed to taking a base model to start from."""
+        """Whether this is for a resume, as opposed to a base model to start from."""
         return self.which_weights == "trainable" or bool(self.optimizers)
 
     @classmethod
@@ -48,19 +48,14 @@ class State(NamedTuple):
         for one in optimizers:
             history.note_state(one)
         inventory = take(models, ranks)
-        trained = {
-            shard
-            for tensor, shard in inventory.shards.items()
-            if shard.is_parameter and (tensor.requires_grad or history.was_trained(tensor))
-        }
+        trained = {shard for tensor, shard in inventory.shards.items() if _is_trained(tensor)}
+        if any(map(_is_trained, inventory.unlisted)):  # so they are among what hooks have made
+            trained |= {shard for x, shard in inventory.shards.items() if x not in inventory.live}
         shards = [
             shard
             for tensor, shard in inventory.shards.items()
             if weights == "all"
-            or (
-                weights == "trainable"
-                and (shard in trained if shard.is_parameter else tensor in inventory.live)
-            )
+            or (weights == "trainable" and (shard in trained or _is_buffer(tensor, inventory)))
         ]
         for shard in shards:
             _require_plain(shard.segments[0].name, shard.tensor)
@@ -73,6 +68,15 @@ class State(NamedTuple):
                 f"The keys of extra and per_rank are strings, unlike {wrong[0]!r}."
             )
         return cls(inventory, weights, shards, trained, optimizers, objects)
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return is_parameter and (tensor.requires_grad or history.was_trained(tensor))
+
+
+def _is_buffer(tensor: Tensor, inventory: Inventory) -> bool:
+    return tensor in inventory.live and not isinstance(tensor, nn.Parameter)
 
 
 def _require_plain(name: str, tensor: Tensor) -> None:

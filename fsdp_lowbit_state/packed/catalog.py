@@ -90,7 +90,8 @@ def _candidate(folder: Path) -> _Candidate:
         saved = manifest.read(folder)
     except CheckpointError:
         with reading(folder):
-            modified = (folder / manifest.NAME).stat().st_mtime_ns
+            data = [path for path in folder.iterdir() if manifest.OWN_FILE.fullmatch(path.name)]
+            modified = max(path.stat().st_mtime_ns for path in data or [folder / manifest.NAME])
             committed_ns = max(modified, manifest.stated_commit_time(folder))
         return _Candidate(True, True, committed_ns, False, folder)
     is_converted = any(text.startswith(manifest.CONVERTED) for text in saved.topology)

@@ -85,6 +85,12 @@ class CheckpointGroup:
         dist.distributed_c10d._set_pg_timeout(IO_TIMEOUT, gloo)
         self._gloo = gloo
 
+    def disconnect(self) -> None:
+        """End the gloo group and its threads, unless the program has destroyed it already."""
+        gloo, self._gloo = self._gloo, None
+        if gloo in dist.distributed_c10d._world.pg_map:
+            dist.destroy_process_group(gloo)
+
     def agree(
         self, work: Callable[[], Result], decide: Callable[[list[Result]], Decision]
     ) -> Decision:
@@ -157,7 +163,13 @@ def _portable(error: BaseException) -> BaseException:
 
 _ALONE = CheckpointGroup()
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, CheckpointGroup] = weakref.WeakKeyDictionary()
-atexit.register(_groups.clear)  # a gloo group that outlives the interpreter can abort the process
+
+
+@atexit.register
+def _disconnect_all() -> None:
+    """A gloo thread that frees a tensor while the interpreter shuts down aborts the process."""
+    for group in _groups.values():
+        group.disconnect()
 
 
 def group_of(process_group: dist.ProcessGroup | None) -> CheckpointGroup:

@@ -39,6 +39,7 @@ class Inventory:
     aliases: dict[str, str] = field(default_factory=dict)  # further names of tied tensors
     objects: dict[str, Any] = field(default_factory=dict)  # the modules' extra state
     live: set[Tensor] = field(default_factory=set)  # the parameters and buffers themselves
+    unlisted: dict[Tensor, Shard] = field(default_factory=dict)  # parameters that hooks replace
     scales: dict[Shard, Scales] = field(default_factory=dict)  # by the shard that has the codes
     optional: set[str] = field(default_factory=set)  # names that release 0.2.0 did not save
     state_dicts: list[_StateDict] = field(default_factory=list)
@@ -123,6 +124,9 @@ def take(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
             entries = model.state_dict(keep_vars=True)
             name_of = inventory.add(model, entries, ranks)
             inventory.state_dicts.append(_StateDict(model, entries, name_of))
+            for key, param in model.named_parameters():
+                if param not in inventory.shards:
+                    inventory.unlisted[param] = of_tensor(names.of_key(model, key), param, ranks)
         inventory.live.update(model.parameters(), model.buffers())
         _take_scales(model, inventory, ranks)
 

@@ -90,9 +90,10 @@ class Matcher:
                         f"It has neither state nor a shape for {name!r}, so under FSDP1 it needs "
                         "use_orig_params=True."
                     )
+                hint = " If a buffer gets its shape in the first forward pass, run one before."
                 raise InvalidStateError(
                     f"{name!r} was saved with the shape {list(shape)}, but now has "
-                    f"{list(segment.shape)}. {_REMEDY}"
+                    f"{list(segment.shape)}. {_REMEDY}{'' if shard.is_parameter else hint}"
                 )
             form = (section, name, names.canonical(segment.name))
             if (other := self._takers.setdefault(form, segment.name)) != segment.name:

@@ -17,6 +17,7 @@ from fsdp_lowbit_state.algorithms import MASTER, Algorithm
 from fsdp_lowbit_state.attach import (
     Checkpointable,
     adapter_of,
+    has_own_state,
     held_optimizers,
     require_stateless_wrappers,
     unwrap,
@@ -218,7 +219,10 @@ def accesses_to(optimizers: Sequence[Any]) -> list[Access]:
     accesses = [_access_to(optimizer) for optimizer in optimizers]
     given = {id(access.optimizer) for access in accesses}
     for access in accesses:
-        if not given.issuperset(id(unwrap(one)) for one in held_optimizers(access.optimizer)):
+        held = [
+            one for one in held_optimizers(access.optimizer) if has_own_state(one, access.optimizer)
+        ]
+        if not given.issuperset(id(unwrap(one)) for one in held):
             raise CheckpointError(
                 f"{type(access.optimizer).__name__} keeps state in other optimizers, which would "
                 "be left out. Pass those in the list of optimizers."
@@ -230,7 +234,7 @@ def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Traine
     uses: Counter[Tensor] = Counter()
     for access in accesses:
         for param, slot in {slot.param: slot for slot in slots(access.optimizer)}.items():
-            if param not in inventory.shards:
+            if (shard := inventory.shards.get(param) or inventory.unlisted.get(param)) is None:
                 if not (param.requires_grad or access.optimizer.state.get(param)):
                     continue
                 raise CheckpointError(
@@ -239,4 +243,4 @@ def trained(accesses: Sequence[Access], inventory: Inventory) -> Iterator[Traine
                 )
             section = optimizer_section(uses[param])
             uses[param] += 1
-            yield Trained(section, access, slot, inventory.shards[param])
+            yield Trained(section, access, slot, shard)

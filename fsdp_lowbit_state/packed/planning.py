@@ -34,6 +34,7 @@ class Description(NamedTuple):
     holders: list[Runs]  # who has the pieces of this rank's replicas
     common: bytes
     digests: bytes = b""  # of all that may have replicas: see `replicas`
+    folder_name: str = ""  # the rest of the path may depend on the host
 
 
 class _Row(NamedTuple):

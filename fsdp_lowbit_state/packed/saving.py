@@ -96,6 +96,8 @@ def collect(folder: Path, state: State) -> Contents:
     # Not every optimizer's codes show a NaN, so a save of the state alone looks at the weights too.
     unsaved = (shard for shard in state.trained if not state.weights)
     diverged = _first_diverged((MODEL, shard.segments[0].name, shard.tensor) for shard in unsaved)
+    if state.continues_a_run:
+        state.inventory.mark_trained(state.trained)
     state.inventory.synchronize()
     return Contents(folder, description, found, objects, diverged)
 
@@ -138,10 +140,15 @@ class Saver:
         self._contents = contents = self._get_contents()
         self._folder = contents.folder
         digests = replicas.digests(contents.records, contents.objects, self._world_size)
-        return contents.description._replace(digests=digests)
+        return contents.description._replace(digests=digests, folder_name=self._folder.name)
 
     def plan(self, descriptions: Sequence[Description]) -> Plan:
         """On the first rank, decide who writes what, and make the folder ready."""
+        if len(given := sorted({description.folder_name for description in descriptions})) > 1:
+            raise CheckpointError(
+                f"The ranks are saving to different folders, {given[:4]}. Give all one path, and "
+                "have all make the same calls in the same order."
+            )
         new = planning.merge(descriptions, replicas.differences(descriptions))
         self._folder.mkdir(parents=True, exist_ok=True)
         if (self._folder / manifest.NAME).exists() and not manifest.is_in(self._folder):
@@ -190,7 +197,7 @@ class Saver:
             name = _first_diverged(
                 (record.section, next(iter(record.starts)), array)
                 for record in part
-                if record.section != MODEL or selected[record].is_trained
+                if record.section != MODEL or _can_diverge(selected[record])
                 for array in record.arrays.values()
             )
             arrays |= {} if index else objects
@@ -252,6 +259,11 @@ class Saver:
             return None
         manifest.remove_unlisted(self._folder, current or Manifest(0))
         return current
+
+
+def _can_diverge(held: Held) -> bool:
+    """Other buffers than batch norm's may hold NaN by design."""
+    return held.is_trained or held.shard.segments[0].name.endswith(("running_mean", "running_var"))
 
 
 def _first_diverged(arrays: Iterable[tuple[str, str, Tensor]]) -> str | None:

@@ -89,7 +89,12 @@ def _serialized(state: Any) -> Tensor:
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
-def from_bytes(data: Tensor) -> Any:
+def allowing(*kinds: type) -> safe_globals:
+    """Let ``weights_only`` read NumPy's arrays and these classes."""
     # Leaving the block forgets its classes, so not those that the user has allowed for good.
-    with safe_globals([kind for kind in _NUMPY if kind not in get_safe_globals()]):
+    return safe_globals([kind for kind in (*_NUMPY, *kinds) if kind not in get_safe_globals()])
+
+
+def from_bytes(data: Tensor) -> Any:
+    with allowing():
         return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)

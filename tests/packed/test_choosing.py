@@ -119,11 +119,53 @@ def test_a_later_checkpoint_in_another_format_is_not_passed_over(tmp_path):
     save(tmp_path / "step-1", *trained(1))
     (tmp_path / "step-2").mkdir()
     assert chosen(tmp_path) == "step-1"
-    assert any("step-2' is unfinished" in note for note in tools.inspect(tmp_path).notes)
+    assert any("step-2' is unfinished or" in note for note in tools.inspect(tmp_path).notes)
     save_stock(tmp_path / "step-3", 3)
     assert tools.inspect(tmp_path).path == str(tmp_path / "step-3")
     with pytest.raises(CheckpointError, match="step-3', is not a packed one"):
         latest(tmp_path)
+
+
+def test_other_signs_of_a_later_step_are_errors(tmp_path):
+    save_stock(tmp_path / "pretrained", 1)
+    assert latest(tmp_path) is None
+    save_stock(tmp_path / "stock/step-1", 1)
+    with pytest.raises(CheckpointError, match="step-1', is not a packed one"):
+        latest(tmp_path / "stock")
+
+    save((run := tmp_path / "run") / "step-1", *trained(1))
+    (run / "step-2").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(CheckpointError, match="step-2' is a link"):
+        latest(run)
+    (run / "step-2").unlink()
+    torch.save(trained(3)[1].state_dict(), run / "step-3.pt")
+    os.utime(run / "step-1/manifest.json", (time.time() + 99,) * 2)  # as if it was copied last
+    with pytest.raises(CheckpointError, match=r"step-3\.pt', is not a packed one"):
+        latest(run)
+
+
+def test_only_the_newest_checkpoint_s_damage_matters(tmp_path):
+    for step in (1, 2):
+        save_with_clock(tmp_path / str(step), step, 0)
+        time.sleep(0.02)  # longer than a tick of the file system's clock
+    for step in "12":
+        (tmp_path / step / "manifest.json").write_bytes(b"")
+        assert latest(tmp_path) == tmp_path / "2"
+
+
+@pytest.mark.parametrize("path", ["", "~no-such-user/run"])
+def test_a_path_that_means_nothing_is_refused(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match=r"is empty|unknown user"):
+        save(path, *trained(1))
+    assert not os.listdir(tmp_path)
+
+
+def test_batch_norm_s_statistics_can_diverge(tmp_path):
+    save(tmp_path, model := nn.BatchNorm1d(2))
+    model(torch.full((3, 2), torch.nan))
+    with pytest.raises(CheckpointError, match="has diverged: 'model/running_"):
+        save(tmp_path, model)
 
 
 def look_without_rights(run):

@@ -185,6 +185,8 @@ def test_a_write_that_is_cut_short(tmp_path):
 def save_to_separate_folders(folder):
     """As on NFS, a rank does not see the folder unless it creates that too."""
     with pytest.raises(CheckpointError, match="cannot see"):
+        save_version(folder / str(dist.get_rank()) / "last", 0)
+    with pytest.raises(CheckpointError, match=r"different folders, \['0', '1'\]"):
         save_version(folder / str(dist.get_rank()), 0)
 
 

@@ -88,6 +88,35 @@ def each(function, layout, cases, folder):
         function(layout, *case, folder / str(index))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop, None])
+def test_a_layer_that_is_frozen_straight_after_a_stock_load_or_a_save(kind, tmp_path):
+    model = layers(0)
+    if kind is None:
+        save(tmp_path, model, torch.optim.SGD(model.parameters()))
+    else:
+        step(other := layers(0), saved := kind(other.parameters()))
+        make_fsdp_checkpointable(kind(model.parameters())).load_state_dict(saved.state_dict())
+    model[1].requires_grad_(False)
+    save(tmp_path, model, weights="trainable")
+    assert "model/1.weight" in load(tmp_path, layers(1), weights="trainable").exact
+
+
+@pytest.mark.parametrize("weights", ["all", "trainable"])
+def test_hooks_that_save_a_weight_in_another_form(weights, tmp_path):
+    def negate(module, state_dict, prefix, *args):
+        state_dict[f"{prefix}weight"] = -state_dict[f"{prefix}weight"]
+
+    def build(seed):
+        (model := layers(seed))[1].register_state_dict_post_hook(negate)
+        model[1].register_load_state_dict_pre_hook(negate)
+        return model, torch.optim.AdamW(model.parameters())
+
+    step(*(saved := build(0)))
+    save(tmp_path, *saved, weights=weights)
+    assert "optimizer/1.weight" in load(tmp_path, *(resumed := build(1)), weights=weights).exact
+    assert torch.equal(resumed[0][1].weight, saved[0][1].weight)
+
+
 def test_a_base_that_was_loaded_does_not_count_as_trained(tmp_path):
     save(tmp_path / "base", layers(0))
     load(tmp_path / "base", model := layers(1))
