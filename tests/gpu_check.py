@@ -28,17 +28,21 @@ BENCHMARK_SHARE = 1 / 3  # of the time
 
 # In order of priority. Each test is a file and a pattern for its id.
 CHECKS = {
-    "Codecs against the libraries' kernels": ["test_codecs.py::test_decoding_matches*"],
-    "Every optimizer in one process": ["test_resume.py::test_every_optimizer_in_one_process*"],
+    "Codecs against the libraries' kernels": ["tensors/test_codecs.py::test_decoding_matches*"],
+    "Every optimizer in one process": [
+        "optimizer/test_resume.py::test_every_optimizer_in_one_process*"
+    ],
     "Stock routes": [
-        "test_resume.py::test_every_route[*-fsdp2]",
-        "test_resume.py::test_every_route[*-fsdp1]",
+        "optimizer/test_resume.py::test_every_route[*-fsdp2]",
+        "optimizer/test_resume.py::test_every_route[*-fsdp1]",
     ],
     "Packed checkpoints": [
         "packed/test_packed.py::test_every_layout[*-fsdp2-packed*]",
         "packed/test_packed.py::test_every_layout[*-fsdp1-flat-packed]",
     ],
-    "Sparse moments with the compiled 4-bit step": ["test_resume.py::test_sparse_moments*"],
+    "Sparse moments with the compiled 4-bit step": [
+        "optimizer/test_resume.py::test_sparse_moments*"
+    ],
     "Pinned memory, threads and forks": [
         "packed/test_devices.py::test_a_snapshot_is_complete*",
         "packed/test_devices.py::test_forked_workers*",
@@ -49,16 +53,16 @@ CHECKS = {
         "packed/test_packed.py::test_every_layout[*-fsdp2-offload-packed]",
     ],
     "Frameworks": [
-        "test_frameworks.py::test_an_exact_resume[*-accelerate-fsdp1-full]",
-        "test_frameworks.py::test_an_exact_resume[*-Trainer-fsdp2-sharded]",
-        "test_frameworks.py::test_an_exact_resume[*-Lightning-fsdp2-full]",
-        "test_frameworks.py::test_an_exact_resume[*-Fabric-fsdp1-sharded]",
+        "integrations/test_frameworks.py::test_an_exact_resume[*-accelerate-fsdp1-full]",
+        "integrations/test_frameworks.py::test_an_exact_resume[*-Trainer-fsdp2-sharded]",
+        "integrations/test_frameworks.py::test_an_exact_resume[*-Lightning-fsdp2-full]",
+        "integrations/test_frameworks.py::test_an_exact_resume[*-Fabric-fsdp1-sharded]",
     ],
     "bitsandbytes: paging, and moving state": [
-        "test_bitsandbytes.py::test_the_frameworks_leave_paged*[*-Lightning-ddp]",
-        "test_bitsandbytes.py::test_state_keeps_its_meaning*AdEMAMix8bit]",
+        "adapters/test_bitsandbytes.py::test_the_frameworks_leave_paged*[*-Lightning-ddp]",
+        "adapters/test_bitsandbytes.py::test_state_keeps_its_meaning*AdEMAMix8bit]",
     ],
-    "Device memory": ["test_memory.py::test_device_and_host_memory*bnb.AdamW8bit*"],
+    "Device memory": ["tensors/test_memory.py::test_device_and_host_memory*bnb.AdamW8bit*"],
 }
 
 

@@ -10,7 +10,7 @@ from fsdp_lowbit_state import Adapter, make_fsdp_checkpointable, register_adapte
 from fsdp_lowbit_state.adapters import registry
 from support.optimizers import OPTIMIZERS
 
-PAGE = Path(__file__).parents[1] / "docs" / "adapters.md"
+PAGE = Path(__file__).parents[2] / "docs" / "adapters.md"
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 from support import old_bitsandbytes, sim_gpu
 from support.ranks import require_sim_gpu
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def output_of(device, *command):

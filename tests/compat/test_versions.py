@@ -12,7 +12,7 @@ from fsdp_lowbit_state import UnsupportedOptimizerError, make_fsdp_checkpointabl
 
 
 def test_the_lower_bounds_are_the_oldest_set():
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     pins = re.findall(r"^(\S+)==(\S+)$", (root / "tests/versions/oldest.txt").read_text(), re.M)
     bounds = re.findall(r'"([\w-]+)>=([\d.]+)"', (root / "pyproject.toml").read_text())
     assert bounds

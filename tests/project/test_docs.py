@@ -15,7 +15,7 @@ from fsdp_lowbit_state import cli, tools
 from support import frameworks, megatron, transformer_engine
 from support.ranks import run_ranks
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

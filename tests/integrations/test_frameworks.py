@@ -185,7 +185,7 @@ def test_trainer_s_32_bit_embeddings_survive(layout, tmp_path):
 
 
 def test_the_readme_lists_what_is_tested():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
     rows = {
         cells[1]: cells[2:6]
         for cells in (re.split(r" ?\| ?", x) for x in readme.splitlines() if "|" in x)
