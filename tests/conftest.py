@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 
 # Set before torch is imported, here and in the ranks that inherit them.
@@ -13,6 +15,7 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the seeded tests at full size")
+    parser.addoption("--fresh-ranks", action="store_true", help="never reuse a rank's process")
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +27,20 @@ def pytest_collection_modifyitems(items):
         for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
             if isinstance(value, str) and value in CANNOT_STEP:
                 item.add_marker(pytest.mark.skip(reason=f"{value}: {CANNOT_STEP[value]}"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all that the tests have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _pool_of_ranks(pytestconfig):
+    from support.ranks import pooling
+
+    # On a real GPU, each waiting rank would hold the memory of a CUDA context.
+    is_off = pytestconfig.getoption("--fresh-ranks") or torch.cuda.is_available()
+    with contextlib.nullcontext() if is_off else pooling():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -146,7 +146,7 @@ def resume_paged(name, sharded, device, folder):
     ["bnb.PagedAdamW8bit", "bnb.PagedAdamW32bit", "bnb.PagedLion8bit", "bnb.PagedAdEMAMix8bit"],
 )
 def test_paged_buffers_stay_paged_and_are_reused(name, sharded, rank_device, tmp_path):
-    run_ranks(2 if sharded else 1, resume_paged, name, sharded, rank_device, tmp_path)
+    run_ranks(2 if sharded else 1, resume_paged, name, sharded, rank_device, tmp_path, fresh=True)
 
 
 def test_a_buffer_that_only_claims_to_be_paged_is_replaced(monkeypatch):
@@ -179,7 +179,9 @@ def resume_paged_in_a_framework(job, folder):
 @pytest.mark.parametrize("framework", ["accelerate", "Lightning", "Fabric"])
 def test_the_frameworks_leave_paged_buffers_where_they_are(framework, layout, gpu, tmp_path):
     job = frameworks.Job(framework, layout, "full", "bnb.PagedAdamW8bit", device=gpu)
-    run_ranks(frameworks.world_size_for(job), resume_paged_in_a_framework, job, tmp_path)
+    run_ranks(
+        frameworks.world_size_for(job), resume_paged_in_a_framework, job, tmp_path, fresh=True
+    )
 
 
 def move_with_lightning(package, device):
@@ -199,7 +201,7 @@ def move_with_lightning(package, device):
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_both_lightning_packages_move_all_but_the_paged_buffers(package, gpu):
-    run_ranks(1, move_with_lightning, package, gpu)
+    run_ranks(1, move_with_lightning, package, gpu, fresh=True)
 
 
 def use_cuda_s_place_for_ademamix_s_scales():
@@ -269,7 +271,7 @@ def move_between_devices(name, gpu):
 
 @pytest.mark.parametrize("name", ["bnb.AdEMAMix8bit", "bnb.AdamW8bit", "bnb.AdamW32bit"])
 def test_state_keeps_its_meaning_on_another_device(name, gpu):
-    run_ranks(1, move_between_devices, name, gpu)
+    run_ranks(1, move_between_devices, name, gpu, fresh=True)
 
 
 def read_unseen_state(gpu):
@@ -291,4 +293,4 @@ def read_unseen_state(gpu):
 
 
 def test_ademamix_state_from_before_the_call_is_read_where_its_kernel_left_it(gpu):
-    run_ranks(1, read_unseen_state, gpu)
+    run_ranks(1, read_unseen_state, gpu, fresh=True)

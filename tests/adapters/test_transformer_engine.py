@@ -60,13 +60,13 @@ def _check_resumes(folder, device):
 
 
 def test_resumes_exactly(tmp_path):
-    run_ranks(2, _check_resumes, tmp_path, "cpu", timeout=120)
+    run_ranks(2, _check_resumes, tmp_path, "cpu", fresh=True)
 
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="is not installed")
 def test_resumes_exactly_with_the_real_kernels(tmp_path):
-    run_ranks(1, _check_resumes, tmp_path, "cuda", backend="nccl", timeout=300)
+    run_ranks(1, _check_resumes, tmp_path, "cuda", backend="nccl", timeout=300, fresh=True)
 
 
 def _whole(run):
@@ -144,11 +144,11 @@ def _check_all_ranks_get_the_step(folder):
 
 
 def test_all_ranks_get_the_step_of_a_group(tmp_path):
-    run_ranks(2, _check_all_ranks_get_the_step, tmp_path)
+    run_ranks(2, _check_all_ranks_get_the_step, tmp_path, fresh=True)
 
 
 def test_moves_between_layouts_and_optimizers(tmp_path):
-    run_ranks(2, _check_moves, tmp_path, timeout=120)
+    run_ranks(2, _check_moves, tmp_path, fresh=True)
 
 
 def _build(seed=0, *, wrap=True, shape=(64, 80), dtype=BF16, **options):
@@ -380,4 +380,4 @@ def _check_on_one_rank(folder):
 
 
 def test_on_one_rank(tmp_path):
-    run_ranks(1, _check_on_one_rank, tmp_path, timeout=120)
+    run_ranks(1, _check_on_one_rank, tmp_path, fresh=True)

@@ -170,7 +170,7 @@ def peak_growth(source, target, folder):
 def test_memory_does_not_grow_even_with_one_huge_tensor(tmp_path):
     source = save(tmp_path / "large.pt", size=(48 << 10, 1 << 10))  # two moments of 192 MiB
     for target in ("dcp", "packed", "torch"):
-        assert run_ranks(1, peak_growth, source, target, tmp_path)[0] < 128 << 20
+        assert run_ranks(1, peak_growth, source, target, tmp_path, fresh=True)[0] < 128 << 20
         source = tmp_path / target
 
 

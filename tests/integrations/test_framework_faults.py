@@ -241,7 +241,7 @@ def switch_on_and_off():
 
 
 def test_enable_is_idempotent_and_can_be_undone_and_prepare_allocates_nothing():
-    run_ranks(1, switch_on_and_off)
+    run_ranks(1, switch_on_and_off, fresh=True)
 
 
 @pytest.mark.parametrize("name", ["lowbit_fsdp", "lowbit_model_parallel"])

@@ -176,7 +176,7 @@ def use_a_function_that_was_imported_before_the_call():
 
 
 def test_accelerate_s_functions_are_amended_where_they_were_imported_by_name():
-    run_ranks(1, use_a_function_that_was_imported_before_the_call)
+    run_ranks(1, use_a_function_that_was_imported_before_the_call, fresh=True)
 
 
 def save_on_rank_0_alone(folder):
@@ -239,9 +239,9 @@ def test_a_kill_in_a_reused_folder_is_noticed(
     job = Job(framework, layout, files, "bnb.AdamW8bit")
     run_ranks(2, save_whole, job, tmp_path)
     with pytest.raises(RankDied):
-        run_ranks(2, save_and_die, job, tmp_path, last_file)
+        run_ranks(2, save_and_die, job, tmp_path, last_file, fresh=True)
     assert "did not finish" in tools.verify(tmp_path / checkpoint).problems[0].what
-    run_ranks(2, refuse_then_save_again, job, tmp_path)
+    run_ranks(2, refuse_then_save_again, job, tmp_path, fresh=True)
 
 
 def fail_before_any_change(folder):

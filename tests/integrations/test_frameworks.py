@@ -155,7 +155,7 @@ def check_conversion(folder, expected):
 def test_another_number_of_ranks(framework, layout, files, tmp_path):
     jobs = [Job(framework, layout, files, name) for name in LIBRARIES]
     before = run_ranks(2, moments_at_the_stop, jobs, tmp_path, save=True)[0]
-    after = run_ranks(3, moments_at_the_stop, jobs, tmp_path, resume=True)[0]
+    after = run_ranks(3, moments_at_the_stop, jobs, tmp_path, resume=True, fresh=True)[0]
     for index, (saved, restored) in enumerate(zip(before, after, strict=True)):
         assert saved.keys() == restored.keys()
         check_conversion(tmp_path / str(index), saved)

@@ -118,7 +118,7 @@ def check_all(folder):
 
 
 def test_megatron_resumes_exactly_once_enabled(tmp_path):
-    run_ranks(2, check_all, tmp_path, timeout=60)  # in one spawn: importing Megatron is slow
+    run_ranks(2, check_all, tmp_path, fresh=True)  # in one spawn: importing Megatron is slow
 
 
 def test_enable_says_when_there_is_nothing_to_switch_on(monkeypatch):

@@ -53,7 +53,7 @@ def check_all_comes_back(layout, route, folder):
 
 
 def test_frozen_parameters_and_settings_that_the_template_lacks(tmp_path):
-    run_ranks(2, for_each_case, check_all_comes_back, tmp_path, TEMPLATES, timeout=120)
+    run_ranks(2, for_each_case, check_all_comes_back, tmp_path, TEMPLATES)
 
 
 def check_no_gradient_yet(layout, route, folder):
@@ -88,7 +88,7 @@ def check_a_missing_group(layout, route, folder):
 
 def test_a_group_that_was_not_rebuilt_is_refused(tmp_path):
     cases = CASES | {"fsdp2": [*CASES["fsdp2"], "stateful"]}
-    run_ranks(2, for_each_case, check_a_missing_group, tmp_path, cases, timeout=120)
+    run_ranks(2, for_each_case, check_a_missing_group, tmp_path, cases)
 
 
 def load(run, folder, options=None, **how):

@@ -52,7 +52,7 @@ def check_resume(kind, layout, route, folder):
 def test_every_route(kind, tmp_path):
     cases = {layout: [*routes, "per-rank"] for layout, routes in CASES.items()}
     cases["fsdp2"].append("stateful")
-    run_ranks(2, for_each_case, partial(check_resume, kind), tmp_path, cases, timeout=120)
+    run_ranks(2, for_each_case, partial(check_resume, kind), tmp_path, cases)
 
 
 def test_a_refused_load_leaves_no_placeholders_in_the_live_state(tmp_path):
@@ -88,7 +88,7 @@ def test_python_numbers_under_a_parameter_s_number(tmp_path):
 
 
 def test_state_that_is_not_shaped_like_its_parameter(tmp_path):
-    run_ranks(2, check_state_of_another_shape, tmp_path, timeout=60)
+    run_ranks(2, check_state_of_another_shape, tmp_path)
 
 
 def check_the_frameworks_loader(layout, route, folder):

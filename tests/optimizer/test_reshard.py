@@ -87,7 +87,8 @@ def assert_restored(folder, index, target):
 def test_another_layout(source, target, route, tmp_path):
     names = [*KINDS, "bnb.AdEMAMix8bit"]
     for (layout, world_size), stage in ((source, train_and_save), (target, load_and_save)):
-        run_ranks(world_size, stage, [Setup(name, layout) for name in names], route, tmp_path)
+        setups = [Setup(name, layout) for name in names]
+        run_ranks(world_size, stage, setups, route, tmp_path, fresh=stage is load_and_save)
     for index, name in enumerate(names):
         assert_restored(tmp_path, index, name)
 

@@ -117,7 +117,7 @@ def test_saving_before_the_first_step_or_after_one_at_rate_zero(layout, at, devi
 )
 def test_compiled_steps(name, layout, dtype, device, tmp_path):
     setup = Setup(name, layout, dtype, device)
-    run_ranks(2, check_resume, setup, "dcp", tmp_path, compiled=True, timeout=600)
+    run_ranks(2, check_resume, setup, "dcp", tmp_path, compiled=True, fresh=True, timeout=600)
 
 
 def resume_sparse_moments(device, folder):
@@ -155,7 +155,7 @@ def resume_sparse_moments(device, folder):
 
 
 def test_sparse_moments_with_a_compiled_4_bit_step(device, tmp_path):
-    run_ranks(1, resume_sparse_moments, device, tmp_path, timeout=600)
+    run_ranks(1, resume_sparse_moments, device, tmp_path, timeout=600, fresh=True)
 
 
 def freeze_for_a_while(layout, route, folder):

@@ -43,12 +43,12 @@ def train_while_saving(folder, device):
 
 
 def test_training_may_change_anything_once_it_returns(device, tmp_path):
-    run_ranks(2, train_while_saving, tmp_path, device)
+    run_ranks(2, train_while_saving, tmp_path, device, fresh=True)
 
 
 @pytest.mark.cuda
 def test_an_nccl_only_job_needs_no_set_up(tmp_path):
-    run_ranks(1, train_while_saving, tmp_path, "cuda", backend="nccl")
+    run_ranks(1, train_while_saving, tmp_path, "cuda", backend="nccl", fresh=True)
     assert latest(tmp_path) == tmp_path
 
 
@@ -89,7 +89,7 @@ def fail_in_the_background(folder):
 
 
 def test_a_failure_reaches_every_rank_whether_or_not_it_looks(tmp_path):
-    run_ranks(2, fail_in_the_background, tmp_path)
+    run_ranks(2, fail_in_the_background, tmp_path, fresh=True)
 
 
 PROGRAM = """

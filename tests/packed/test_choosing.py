@@ -184,7 +184,7 @@ def test_a_folder_that_may_not_be_read_is_an_error(shut, tmp_path):
         save(tmp_path / f"step-{step}", *trained(step))
     tmp_path.chmod(0o755)
     (tmp_path / shut).chmod(0)
-    run_ranks(1, look_without_rights, tmp_path)
+    run_ranks(1, look_without_rights, tmp_path, fresh=True)
     (tmp_path / shut).chmod(0o755)
 
 

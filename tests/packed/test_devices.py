@@ -87,7 +87,7 @@ def load_into_fsdp1(offload, device, folder):
 
 @pytest.mark.parametrize("offload", [True, False])
 def test_fsdp1_trains_on_from_the_loaded_weights(offload, gpu, tmp_path):
-    run_ranks(2, load_into_fsdp1, offload, gpu, tmp_path, timeout=120)
+    run_ranks(2, load_into_fsdp1, offload, gpu, tmp_path)
 
 
 def load_into_fsdp2(device, folder):
@@ -147,7 +147,7 @@ def take_snapshots(can_pin, device):
 
 @pytest.mark.parametrize("can_pin", [True, False])
 def test_a_snapshot_is_complete_when_it_returns(can_pin, gpu):
-    run_ranks(1, take_snapshots, can_pin, gpu)
+    run_ranks(1, take_snapshots, can_pin, gpu, fresh=True)
 
 
 def fork_beside_a_snapshot(device):
@@ -172,4 +172,4 @@ def fork_beside_a_snapshot(device):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, DataLoader does not fork")
 def test_forked_workers_do_not_inherit_the_snapshot(rank_device):
-    run_ranks(1, fork_beside_a_snapshot, rank_device)
+    run_ranks(1, fork_beside_a_snapshot, rank_device, fresh=True)

@@ -107,7 +107,8 @@ def save_and_die(folder, version, victim, at_event, how):
 
 def test_kill_9_at_any_moment(thorough, tmp_path):
     counts = [
-        run_ranks(2, save_and_die, tmp_path, 0, rank, None, save)[rank] for rank in (0, 0, 1)
+        run_ranks(2, save_and_die, tmp_path, 0, rank, None, save, fresh=True)[rank]
+        for rank in (0, 0, 1)
     ][1:]
     current, outcomes, kills, seeds = 0, set(), 0, itertools.count(1)
     (tmp_path / "notes.txt").write_text("mine")
@@ -118,7 +119,7 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
         if version % 4 == 0:  # what comes after the commit is a small part of the whole
             moment = counts[victim] - 1 - moment // 20
         try:
-            run_ranks(2, save_and_die, tmp_path, version, victim, moment, how)
+            run_ranks(2, save_and_die, tmp_path, version, victim, moment, how, fresh=True)
         except RankDied:
             kills += 1
             outcomes.add(loaded_version(tmp_path) == version)
@@ -127,7 +128,7 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
         current = found
     assert outcomes == {True, False}, "the kills fell on only one side of the commit"
 
-    run_ranks(2, save_version, tmp_path, 1)
+    run_ranks(2, save_version, tmp_path, 1, fresh=True)
     listed = {info.name for files in manifest.read(tmp_path).files for info in files}
     assert set(os.listdir(tmp_path)) == listed | {"manifest.json", "notes.txt"}
 
@@ -144,7 +145,7 @@ def lose_a_rank(folder):
 
 def test_a_dead_rank_is_an_error_on_the_others(tmp_path):
     with pytest.raises(RankDied):
-        run_ranks(2, lose_a_rank, tmp_path)
+        run_ranks(2, lose_a_rank, tmp_path, fresh=True)
     assert (tmp_path / "survivor").exists()
     assert loaded_version(tmp_path) == 0
 
@@ -164,7 +165,7 @@ def fail_on(rank, function, folder):
 
 @pytest.mark.parametrize(("rank", "function"), [(1, "fsync"), (0, "fsync"), (0, "replace")])
 def test_one_rank_s_error_reaches_all_and_loses_nothing(rank, function, tmp_path):
-    run_ranks(2, fail_on, rank, function, tmp_path)
+    run_ranks(2, fail_on, rank, function, tmp_path, fresh=True)
     assert loaded_version(tmp_path) == 0
 
 
@@ -178,7 +179,7 @@ def run_out_of_space(folder):
 
 
 def test_a_write_that_is_cut_short(tmp_path):
-    run_ranks(2, run_out_of_space, tmp_path)
+    run_ranks(2, run_out_of_space, tmp_path, fresh=True)
     assert loaded_version(tmp_path) == 0
 
 
@@ -191,7 +192,7 @@ def save_to_separate_folders(folder):
 
 
 def test_ranks_that_do_not_share_the_folder_commit_nothing(tmp_path):
-    run_ranks(2, save_to_separate_folders, tmp_path)
+    run_ranks(2, save_to_separate_folders, tmp_path, fresh=True)
     assert latest(tmp_path) is None
 
 
@@ -235,7 +236,7 @@ def save_without_per_rank(folder):
 
 @pytest.fixture(scope="module")
 def intact(tmp_path_factory):
-    run_ranks(2, save_without_per_rank, folder := tmp_path_factory.mktemp("intact"))
+    run_ranks(2, save_without_per_rank, folder := tmp_path_factory.mktemp("intact"), fresh=True)
     return folder
 
 
@@ -282,7 +283,7 @@ def test_damage_that_one_rank_finds_stops_all(folder):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    run_ranks(2, load_damaged, folder)
+    run_ranks(2, load_damaged, folder, fresh=True)
 
 
 def rewrite(folder, document):

@@ -57,7 +57,7 @@ def signal_one_rank(folder):
 
 
 def test_one_rank_s_signal_takes_effect_after_the_call(tmp_path):
-    run_ranks(2, signal_one_rank, tmp_path)
+    run_ranks(2, signal_one_rank, tmp_path, fresh=True)
 
 
 def interrupt_one_rank(folder):
@@ -80,7 +80,7 @@ def interrupt_one_rank(folder):
 
 
 def test_a_second_ctrl_c_and_sys_exit_stay_what_they_are(tmp_path):
-    run_ranks(2, interrupt_one_rank, tmp_path)
+    run_ranks(2, interrupt_one_rank, tmp_path, fresh=True)
 
 
 def slow_disk(seconds):
@@ -101,7 +101,7 @@ def write_slowly(folder):
 
 
 def test_a_write_may_take_longer_than_training_s_timeout(tmp_path):
-    run_ranks(2, write_slowly, tmp_path)
+    run_ranks(2, write_slowly, tmp_path, fresh=True)
 
 
 def recover_from_a_timeout(folder):
@@ -116,7 +116,7 @@ def recover_from_a_timeout(folder):
 
 
 def test_a_later_save_works_after_one_has_timed_out(tmp_path):
-    run_ranks(2, recover_from_a_timeout, tmp_path)
+    run_ranks(2, recover_from_a_timeout, tmp_path, fresh=True)
 
 
 def come_late(folder):
@@ -130,7 +130,7 @@ def come_late(folder):
 
 
 def test_a_rank_that_does_not_come_is_noticed_within_training_s_timeout(tmp_path):
-    run_ranks(2, come_late, tmp_path)
+    run_ranks(2, come_late, tmp_path, fresh=True)
 
 
 def connect_over_a_missing_interface(folder):
@@ -143,4 +143,4 @@ def connect_over_a_missing_interface(folder):
 
 
 def test_a_group_that_cannot_connect_names_the_remedy(tmp_path):
-    run_ranks(2, connect_over_a_missing_interface, tmp_path)
+    run_ranks(2, connect_over_a_missing_interface, tmp_path, fresh=True)

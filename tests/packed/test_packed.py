@@ -63,7 +63,7 @@ def test_every_layout(layout, route, rank_device, tmp_path):
     world_size = 4 if layout.endswith(("hsdp", "tp")) else 3 if route == "packed" else 2
     setups = [Setup(name, layout, device=device) for name in KINDS[:3]]
     setups.append(Setup("bnb.AdEMAMix8bit", layout, torch.bfloat16, device))
-    run_ranks(world_size, check_without_encoding, setups, route, tmp_path, timeout=90)
+    run_ranks(world_size, check_without_encoding, setups, route, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
@@ -208,7 +208,7 @@ def load_with_extras(folder):
 
 def test_extra_values_and_the_report(tmp_path):
     run_ranks(2, save_with_extras, tmp_path)
-    for rank, report in enumerate(run_ranks(2, load_with_extras, tmp_path)):
+    for rank, report in enumerate(run_ranks(2, load_with_extras, tmp_path, fresh=True)):
         assert (report.per_rank["position"], report.skipped) == (100 + rank, ())
         numpy.random.RandomState().set_state(report.per_rank["rng"][2])
         assert not report.requantized
@@ -216,7 +216,7 @@ def test_extra_values_and_the_report(tmp_path):
         assert report.topology == ("DTensor [Shard(dim=0)] on a mesh of [2]",)
         assert 0.95 < report.low_bit_fraction < 1
 
-    reports = run_ranks(3, load_with_extras, tmp_path)
+    reports = run_ranks(3, load_with_extras, tmp_path, fresh=True)
     report = reports[0]
     assert (report.per_rank, report.skipped, report.world_size) == ({}, ("rng", "position"), 2)
     assert 0 < report.requantized["optimizer/even.down.weight"] < 0.03
@@ -347,7 +347,7 @@ def use_subgroups(folder):
 
 
 def test_two_jobs_on_subgroups(tmp_path):
-    run_ranks(4, use_subgroups, tmp_path)
+    run_ranks(4, use_subgroups, tmp_path, fresh=True)
 
 
 def test_some_of_the_weights(tmp_path):
@@ -546,8 +546,8 @@ def save_both_ways(folder):
 def test_stock_dcp_reads_it_as_fp32(tmp_path):
     run_ranks(2, save_both_ways, tmp_path)
     read_through_dcp("single", False, tmp_path)
-    run_ranks(3, read_through_dcp, "fsdp1", True, tmp_path)
-    run_ranks(4, read_through_dcp, "fsdp2-tp", False, tmp_path)
+    run_ranks(3, read_through_dcp, "fsdp1", True, tmp_path, fresh=True)
+    run_ranks(4, read_through_dcp, "fsdp2-tp", False, tmp_path, fresh=True)
 
 
 def test_the_manual_s_code(tmp_path, monkeypatch):

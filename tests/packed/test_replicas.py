@@ -94,17 +94,17 @@ def load_elsewhere(sharding, folder):
 @pytest.mark.parametrize("how", [save, async_save])
 def test_local_sgd(how, rank_device, tmp_path):
     run_ranks(2, resume_local_sgd, "whole", how, rank_device, tmp_path)
-    for entry in run_ranks(3, load_elsewhere, "whole", tmp_path):
+    for entry in run_ranks(3, load_elsewhere, "whole", tmp_path, fresh=True):
         first = local_sgd(replica=0)
         expected = decoded_by_library(first[1].state[first[0].bias])[0]
         torch.testing.assert_close(entry["exp_avg"], expected)
-    run_ranks(2, load_elsewhere, "fsdp2", tmp_path)  # as many ranks, but another layout
+    run_ranks(2, load_elsewhere, "fsdp2", tmp_path, fresh=True)  # as many ranks, but another layout
 
 
 @pytest.mark.parametrize("sharding", ["fsdp2-hsdp", "fsdp1-hsdp", "fsdp1-flat-hsdp"])
 def test_local_sgd_between_sharded_replicas(sharding, tmp_path):
     run_ranks(4, resume_local_sgd, sharding, save, "cpu", tmp_path)
-    run_ranks(4, load_elsewhere, "fsdp2", tmp_path)
+    run_ranks(4, load_elsewhere, "fsdp2", tmp_path, fresh=True)
 
 
 def table(seed, row=None, change=1.0):

@@ -72,4 +72,4 @@ def read(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_opens(ranks):
-    run_ranks(ranks, read, ranks)
+    run_ranks(ranks, read, ranks, fresh=True)

@@ -60,7 +60,7 @@ def run_page(page, folder):
 def test_the_code_runs(page, tmp_path):
     # The stand-ins for these two libraries' kernels are for the CPU.
     backend = "gloo" if page.stem in ("megatron", "transformer-engine") else "simccl"
-    run_ranks(1, run_page, page, tmp_path, backend=backend, timeout=120)
+    run_ranks(1, run_page, page, tmp_path, backend=backend, fresh=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -31,7 +31,7 @@ def fail_before_a_collective(folder):
 
 def test_an_error_before_a_collective_is_the_one_that_all_ranks_raise(tmp_path):
     with pytest.raises(RankDied):
-        run_ranks(2, fail_before_a_collective, tmp_path)
+        run_ranks(2, fail_before_a_collective, tmp_path, fresh=True)
     assert (tmp_path / "told").exists()
     assert "the real error" in (tmp_path / "log").read_text()
 

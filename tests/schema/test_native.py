@@ -53,7 +53,7 @@ def test_every_library_s_own_state_dict(name, tmp_path):
     ],
 )
 def test_sharded_checkpoints(name, layout, route, tmp_path):
-    run_ranks(2, check_adoption, Setup(name, layout), route, tmp_path)
+    run_ranks(2, check_adoption, Setup(name, layout), route, tmp_path, fresh=True)
 
 
 def load_into_torch_adam(layout, folder):
@@ -179,6 +179,6 @@ BNB_ERROR = (
 )
 def test_the_stock_fsdp1_save_fails_unwrapped_and_passes_wrapped(optimizer_class, error):
     with pytest.raises(AssertionError, match=error):
-        run_ranks(2, save_one_matrix, optimizer_class, wrap=False)
-    moment, _ = run_ranks(2, save_one_matrix, optimizer_class, wrap=True)
+        run_ranks(2, save_one_matrix, optimizer_class, wrap=False, fresh=True)
+    moment, _ = run_ranks(2, save_one_matrix, optimizer_class, wrap=True, fresh=True)
     assert (type(moment), moment.dtype, moment.shape) == (torch.Tensor, torch.float32, (128, 127))

@@ -77,7 +77,7 @@ def check_regrouping(layout, route, folder):
 
 
 def test_groups_may_be_split_and_reordered_but_not_joined_across_settings(tmp_path):
-    run_ranks(2, for_each_case, check_regrouping, tmp_path, timeout=120)
+    run_ranks(2, for_each_case, check_regrouping, tmp_path)
 
 
 def check_empty_groups(layout, route, folder):
@@ -98,7 +98,7 @@ def check_empty_groups(layout, route, folder):
 def test_empty_groups_load_on_every_route(tmp_path):
     cases = {layout: [*routes, "per-rank", "packed"] for layout, routes in CASES.items()}
     cases["fsdp2"].append("stateful")
-    run_ranks(2, for_each_case, check_empty_groups, tmp_path, cases, timeout=120)
+    run_ranks(2, for_each_case, check_empty_groups, tmp_path, cases)
 
 
 def test_lora_plus():

@@ -1,12 +1,14 @@
 """The same six steps of training through each framework, with its own save and resume calls."""
 
+import functools
 import inspect
 import logging
 import os
+import tempfile
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import accelerate
-import bitsandbytes as bnb
 import datasets
 import lightning as L
 import peft
@@ -15,7 +17,6 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from accelerate.state import AcceleratorState, GradientState
 from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies as trainer_strategies
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -28,6 +29,7 @@ import fsdp_lowbit_state
 from fsdp_lowbit_state import make_fsdp_checkpointable, tools
 from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
+from support.isolation import reset_libraries
 from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
 from support.training import VOCABULARY, Block, Model, local_weights
 from support.versions import is_before
@@ -62,9 +64,7 @@ def train(job, folder, *, save=False, resume=False, watch=False):
     """Train to the end. ``save`` writes a checkpoint at the stop, and ``resume`` starts from it."""
     assert hasattr(torch, job.device), 'pass the job to run_ranks, or else backend="simccl"'
     os.environ.update(MASTER_ADDR="127.0.0.1", ACCELERATE_USE_FSDP="false")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    bnb.optim.GlobalOptimManager.get_instance().initialize()
+    reset_libraries()
     logging.getLogger("lightning").setLevel(logging.ERROR)
     torch.manual_seed(1 if resume else 0)
     folder.mkdir(exist_ok=True)
@@ -89,7 +89,21 @@ def train(job, folder, *, save=False, resume=False, watch=False):
 
 def check_resume(job, folder, saved_by=None):
     """As in `support.resume`. ``saved_by`` is the job that writes the checkpoint, if another."""
-    unbroken = train(job, folder)
+    expected = _unbroken(replace(job, files="full"))  # it writes no files, so all kinds share it
+    saving = train(saved_by or job, folder, save=True)
+    assert torch.equal(local_weights(saving.model), expected), "saving changed the run"
+    if dist.get_rank() == 0 and "no-dcp" not in job.options:
+        assert tools.verify(folder).problems == []
+        assert {one.step for one in tools.inspect(folder).optimizers} <= {STOP, STEPS, None}
+    resumed = train(job, folder, resume=True)
+    assert torch.equal(local_weights(resumed.model), expected), "the resume is not exact"
+
+
+@functools.cache
+def _unbroken(job):
+    """The weights of a run that never saves, which is really sharded and really quantized."""
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken = train(job, Path(folder))
     expected = local_weights(unbroken.model)
     assert expected.isfinite().all()
     if "offload" in job.options:
@@ -99,14 +113,7 @@ def check_resume(job, folder, saved_by=None):
     assert any(has_codes) == is_low_bit(job.optimizer)
     dist.all_gather_object(sizes, expected.sum().item())
     assert (len(set(sizes)) == 1) == (job.layout == "ddp" or len(sizes) == 1), "not sharded"
-
-    saving = train(saved_by or job, folder, save=True)
-    assert torch.equal(local_weights(saving.model), expected), "saving changed the run"
-    if dist.get_rank() == 0 and "no-dcp" not in job.options:
-        assert tools.verify(folder).problems == []
-        assert {one.step for one in tools.inspect(folder).optimizers} <= {STOP, STEPS, None}
-    resumed = train(job, folder, resume=True)
-    assert torch.equal(local_weights(resumed.model), expected), "the resume is not exact"
+    return expected
 
 
 def world_size_for(job):

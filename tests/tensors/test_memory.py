@@ -42,4 +42,4 @@ def convert_both_ways(name, bytes_per_element, magnitude, device):
     ],
 )
 def test_device_and_host_memory_are_bounded(name, bytes_per_element, magnitude, gpu):
-    run_ranks(1, convert_both_ways, name, bytes_per_element, magnitude, gpu, timeout=120)
+    run_ranks(1, convert_both_ways, name, bytes_per_element, magnitude, gpu, fresh=True)

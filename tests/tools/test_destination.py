@@ -72,7 +72,7 @@ def fill_the_disk(to, folder):
 
 @pytest.mark.parametrize("to", TARGETS)
 def test_a_disk_that_fills_at_any_point(to, tmp_path):
-    run_ranks(1, fill_the_disk, to, tmp_path)
+    run_ranks(1, fill_the_disk, to, tmp_path, fresh=True)
 
 
 @pytest.mark.parametrize("call", ["fsync", "mkdir", "rename", "replace"])

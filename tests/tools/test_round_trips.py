@@ -75,9 +75,8 @@ def round_trips(name, layout, route, is_wrapped, folder):
     ],
 )
 def test_an_exact_resume(name, layout, route, is_wrapped, tmp_path):
-    run_ranks(
-        1 if layout == "single" else 2, round_trips, name, layout, route, is_wrapped, tmp_path
-    )
+    case = (name, layout, route, is_wrapped)
+    run_ranks(1 if layout == "single" else 2, round_trips, *case, tmp_path, fresh=not is_wrapped)
 
 
 def save_sharded(folder):
@@ -86,7 +85,7 @@ def save_sharded(folder):
 
 
 def test_codes_stay_codes_in_a_packed_checkpoint(tmp_path):
-    run_ranks(2, save_sharded, tmp_path / "source")
+    run_ranks(2, save_sharded, tmp_path / "source", fresh=True)
     tools.convert(tmp_path / "source", tmp_path / "packed", to="packed")
     before, after = (tools.inspect(tmp_path / name) for name in ("source", "packed"))
     assert after.optimizers[0].state == before.optimizers[0].state

@@ -58,7 +58,7 @@ def save_disasters(folder):
 
 @pytest.fixture(scope="module")
 def disasters(tmp_path_factory):
-    run_ranks(2, save_disasters, folder := tmp_path_factory.mktemp("disasters"))
+    run_ranks(2, save_disasters, folder := tmp_path_factory.mktemp("disasters"), fresh=True)
     return folder
 
 
