@@ -1,12 +1,14 @@
 import contextlib
 import gc
 import os
+import tempfile
 
 # Set before torch is imported, here and in the ranks that inherit them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
+import hypothesis
 import pytest
 import torch
 
@@ -16,6 +18,25 @@ pytest.register_assert_rewrite("support")
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the seeded tests at full size")
     parser.addoption("--fresh-ranks", action="store_true", help="never reuse a rank's process")
+
+
+def pytest_configure(config):
+    """Hypothesis draws the same examples in every run, and leaves no files behind."""
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    hypothesis.configuration.set_hypothesis_home_dir(cache.name)
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=1000 if config.getoption("--thorough") else 100,
+        suppress_health_check=[
+            hypothesis.HealthCheck.function_scoped_fixture,  # ours are settings, and hold no state
+            hypothesis.HealthCheck.too_slow,
+        ],
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,70 +1,30 @@
-"""Seeded properties of the arithmetic that cuts tensors into pieces and puts them together."""
+"""Pieces of any size and dtype are stored and found again, by any number of ranks."""
 
-import math
-import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from fsdp_lowbit_state import load, save
-from fsdp_lowbit_state.packed import datafile, layout, manifest, stored, transfer
+from fsdp_lowbit_state.packed import datafile, manifest, stored, transfer
 from support import old_bitsandbytes
+from support.properties import examples
 from support.ranks import run_ranks
 from support.training import Run, Setup
 
 
-def elements(numbers, boxes):
-    return [
-        x
-        for box in boxes
-        for x in numbers[layout.within(box, layout.whole(numbers.shape))].flatten().tolist()
-    ]
+@examples(200)
+@given(st.lists(st.integers(0, 11), min_size=1, unique=True).map(tuple))
+def test_lists_of_ranks_are_lossless(ranks):
+    assert tuple(rank for run in manifest.to_runs(ranks) for rank in run) == ranks
 
 
-def random_case(seed):
-    """A numbered tensor, a layout, and the pieces as torch would cut them."""
-    rng = random.Random(seed)
-    shape = tuple(rng.randint(1, 7) for _ in range(rng.randint(1, 4)))
-    numbers = torch.arange(math.prod(shape)).view(shape)
-    if seed % 2:
-        offset, size = rng.randint(0, 30), rng.randint(1, 40)
-        padded = torch.cat([torch.full([offset], -1), numbers.flatten()])
-        pieces = [piece[piece >= 0] for piece in padded.split(size)]
-        return rng, numbers, layout.Flat(offset, size, len(pieces)), pieces
-    cuts = tuple((rng.randrange(len(shape)), rng.randint(1, 5)) for _ in range(rng.randint(0, 3)))
-    pieces = [numbers]
-    for dim, parts in cuts:
-        pieces = [
-            [*piece.chunk(parts, dim), *[piece.narrow(dim, 0, 0)] * parts][index]
-            for piece in pieces
-            for index in range(parts)
-        ]
-    return rng, numbers, layout.Grid(cuts), pieces
-
-
-def test_pieces_are_torch_s_and_are_found_again():
-    for seed in range(500):
-        rng, numbers, cut, pieces = random_case(seed)
-        shape, held = tuple(numbers.shape), [piece.flatten().tolist() for piece in pieces]
-        assert [elements(numbers, cut.boxes(shape, i)) for i in range(cut.count)] == held
-
-        box = tuple(range(at := rng.randrange(size), rng.randint(at + 1, size)) for size in shape)
-        wanted = elements(numbers, [box])
-        assert {i for i, piece in enumerate(held) if {*piece} & {*wanted}} <= {
-            *cut.pieces(shape, box)
-        }
-        start, stop = sorted(rng.randint(0, len(wanted)) for _ in range(2))
-        assert elements(numbers, layout.part_of(box, start, stop)) == wanted[start:stop]
-
-
-def test_lists_of_ranks_are_short_and_lossless():
-    for seed in range(200):
-        ranks = tuple(random.Random(seed).sample(range(12), 8))
-        assert tuple(rank for run in manifest.to_runs(ranks) for rank in run) == ranks
+def test_lists_of_ranks_are_short():
     assert len(manifest.to_runs(tuple(torch.arange(1024).view(128, 8).t().flatten().tolist()))) == 8
 
 

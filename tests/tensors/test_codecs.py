@@ -1,8 +1,11 @@
-"""Seeded properties of the codecs, against the libraries' own encoding and decoding."""
+"""Properties of the codecs, against the libraries' own encoding and decoding."""
 
 import bitsandbytes.functional as bnb_functional
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
@@ -10,12 +13,14 @@ from torchao.optim.subclass_fp8 import OptimStateFp8
 from fsdp_lowbit_state import algorithms, moments, native
 from fsdp_lowbit_state.adapters import Codec, PlainMoment, QuantizedMoment
 from support.old_bitsandbytes import quantize_blockwise
+from support.properties import examples
 
 
 class TorchAO:
     def __init__(self, state_class, block_size):
         self.state_class, self.block_size = state_class, block_size
         self.numel = block_size * 600
+        self.small_sizes = st.sampled_from([2 * block_size, 4 * block_size])
 
     def quantize(self, values, signed):
         """Return our view of the library's encoding, and the library's decoding."""
@@ -29,6 +34,7 @@ class BitsAndBytes:
     def __init__(self, block_size):
         self.block_size = block_size
         self.numel = block_size * 300 + 77  # odd, with a short last block
+        self.small_sizes = st.integers(block_size + 1, 3 * block_size)
 
     def quantize(self, values, signed):
         codebook = bnb_functional.create_dynamic_map(signed).to(values.device)
@@ -96,15 +102,31 @@ def samples(request, library, signed, device):
     return drawn
 
 
+def a_few_blocks(library, signed):
+    """Ties, subnormals and extremes, which the distributions above hit only by chance."""
+    limit = 2.0**123
+    numbers = st.floats(-limit if signed else 0, limit, width=32)
+    return arrays("float32", library.small_sizes, elements=numbers).map(torch.tensor)
+
+
+def check_round_trip(library, signed, values):
+    moment, decode = library.quantize(values, signed)
+    decoded = moments.to_host(moment, torch.float32)
+    assert torch.equal(decoded, decode().cpu())
+
+    target, decode = library.quantize(torch.ones_like(values), signed)
+    target.fill(PlainMoment(decoded), keep_positive=not signed)
+    assert torch.equal(decode().cpu(), decoded)
+
+
 def test_decoding_matches_the_library_and_encoding_undoes_it(library, signed, samples):
     for values in samples:
-        moment, decode = library.quantize(values, signed)
-        decoded = moments.to_host(moment, torch.float32)
-        assert torch.equal(decoded, decode().cpu())
+        check_round_trip(library, signed, values)
 
-        target, decode = library.quantize(torch.ones_like(values), signed)
-        target.fill(PlainMoment(decoded), keep_positive=not signed)
-        assert torch.equal(decode().cpu(), decoded)
+
+@given(data=st.data())
+def test_any_blocks_survive_a_round_trip(library, signed, data):
+    check_round_trip(library, signed, data.draw(a_few_blocks(library, signed)))
 
 
 @pytest.mark.parametrize("name", ["ao-8bit", "ao-4bit", "bnb"])
@@ -119,19 +141,28 @@ def test_a_block_with_one_negative_value_gets_its_own_scale_back(name, device):
     assert torch.equal(target.scales, moment.scales)
 
 
+def check_rounding(library, signed, values):
+    moment, decode = library.quantize(values, signed)
+    scales = moment.scales.repeat_interleave(library.block_size)[: len(values)].double()
+    codebook = torch.tensor(moment.codec.codebook, device=values.device).double()
+    codebook = codebook[codebook.isfinite()].unique()
+    above = torch.bucketize(values / scales, codebook).clamp(1, len(codebook) - 1)
+    step = (codebook[above] - codebook[above - 1]) * scales
+
+    moment.fill(PlainMoment(values.cpu()), keep_positive=not signed)
+    assert ((decode().double() - values).abs() <= step * 1.000001 + 2**-149).all()
+    if not signed:
+        assert (decode()[values > 0] > 0).all()
+
+
 def test_fresh_values_land_within_one_step(library, signed, samples):
     for values in samples:
-        moment, decode = library.quantize(values, signed)
-        scales = moment.scales.repeat_interleave(library.block_size)[: len(values)].double()
-        codebook = torch.tensor(moment.codec.codebook, device=values.device).double()
-        codebook = codebook[codebook.isfinite()].unique()
-        above = torch.bucketize(values / scales, codebook).clamp(1, len(codebook) - 1)
-        step = (codebook[above] - codebook[above - 1]) * scales
+        check_rounding(library, signed, values)
 
-        moment.fill(PlainMoment(values.cpu()), keep_positive=not signed)
-        assert ((decode().double() - values).abs() <= step * 1.000001 + 2**-149).all()
-        if not signed:
-            assert (decode()[values > 0] > 0).all()
+
+@given(data=st.data())
+def test_any_blocks_land_within_one_step(library, signed, data):
+    check_rounding(library, signed, data.draw(a_few_blocks(library, signed)))
 
 
 def test_the_libraries_own_round_trip_is_not_exact():
@@ -144,8 +175,15 @@ def test_the_libraries_own_round_trip_is_not_exact():
 def test_any_range_can_be_read(library):
     torch.manual_seed(0)
     moment, decode = library.quantize(torch.randn(library.numel), signed=True)
-    for start, stop in torch.randint(library.numel, (30, 2)).sort().values.tolist():
-        assert torch.equal(moment.read(start, stop), decode()[start:stop])
+    expected, index = decode(), st.integers(0, library.numel)
+
+    @examples(50)
+    @given(index, index)
+    def check(one_end, other_end):
+        start, stop = sorted([one_end, other_end])
+        assert torch.equal(moment.read(start, stop), expected[start:stop])
+
+    check()
 
 
 def test_padding_that_comes_back_as_zero_does_not_hide_the_scale():
