@@ -17,7 +17,8 @@ from torchao.optim import AdamW8bit, CPUOffloadOptimizer
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import UnsupportedOptimizerError, make_fsdp_checkpointable
-from support.optimizers import KINDS, OPTIMIZERS, allocation, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import KINDS, OPTIMIZERS, allocation
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup

@@ -8,7 +8,8 @@ from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS
 from support.ranks import run_ranks
 from support.resume import check_each, check_resume
 from support.routes import ROUTES

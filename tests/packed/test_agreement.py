@@ -17,7 +17,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import KINDS, OPTIMIZERS, allocation, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import KINDS, OPTIMIZERS, allocation
 from support.properties import examples
 from support.ranks import run_ranks
 from support.routes import ROUTES

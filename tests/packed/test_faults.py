@@ -18,6 +18,7 @@ import sys
 import threading
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -35,7 +36,8 @@ from fsdp_lowbit_state import (
     tools,
 )
 from fsdp_lowbit_state.packed import datafile, manifest, threads
-from support.optimizers import OPTIMIZERS, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import OPTIMIZERS
 from support.ranks import RankDied, run_ranks
 from support.training import mesh_1d
 
@@ -344,8 +346,40 @@ JUNK = [
 ]
 
 
-def test_fuzzing_the_manifest_gives_only_our_errors(thorough, folder):
+def contents(model, optimizer):
+    """The values of a run, under the names that the manifest has for them."""
+    values = {}
+    for name, param in model.named_parameters():
+        state = optimizer.state.get(param)
+        values["model", name] = param.detach()
+        values["optimizer", name] = [state["step"], *decoded_by_library(state)] if state else []
+    return values
+
+
+def describes_another_tensor(entry):
+    """Two edits give a sound manifest of something else: see docs/format.md."""
+    is_cut_by_columns = entry.get("cuts") == [[1, 2]]
+    has_no_state = entry["shape"] == [0]
+    return is_cut_by_columns or has_no_state
+
+
+def assert_loaded_as_described(document, saved, model, optimizer, extra):
+    """The tensors are the saved ones, and the settings are those in the manifest."""
+    for (section, name), found in contents(model, optimizer).items():
+        if not describes_another_tensor(document["sections"][section][name]):
+            torch.testing.assert_close({name: found}, {name: saved[section, name]}, rtol=0, atol=0)
+    assert extra == ({"version": 0} if "extra/version" in document["objects"] else {})
+
+    (group,), settings = optimizer.param_groups, document["groups"][0]["settings"]["dict"]
+    for key in settings.keys() & {"lr", "betas", "eps", "weight_decay"}:
+        value = settings[key]
+        untagged = value.get("tensor", value.get("tuple")) if isinstance(value, dict) else value
+        assert numpy.array_equal(numpy.float64(group[key]), numpy.float64(untagged)), key
+
+
+def test_a_fuzzed_manifest_is_refused_or_loads_the_saved_values(thorough, folder):
     text, refusals = (folder / manifest.NAME).read_text(), {}
+    saved = contents(*stepped(0))
     for seed in range(cases := 5000 if thorough else 500):
         rng, document = random.Random(seed), json.loads(text)
         for _ in range(rng.choice([1, 1, 2])):
@@ -355,10 +389,14 @@ def test_fuzzing_the_manifest_gives_only_our_errors(thorough, folder):
             else:
                 node[key] = copy.deepcopy(rng.choice(JUNK))
         rewrite(folder, document)
+        model, optimizer = build(1)
+        optimizer.param_groups[0].update(lr=0.7, betas=(0.7, 0.7), eps=0.7, weight_decay=0.7)
         try:
-            load(folder, *build(1))
+            report = load(folder, model, optimizer)
         except LowBitStateError as error:
             is_clean = isinstance(error.__cause__, LowBitStateError) and "\x1b" not in str(error)
             refusals[f"seed {seed}: {error}"] = is_clean and not error.touched
+        else:
+            assert_loaded_as_described(document, saved, model, optimizer, report.extra)
     assert [text for text, is_good in refusals.items() if not is_good] == []
-    assert len(refusals) > cases / 2
+    assert cases / 2 < len(refusals) < cases * 0.95

@@ -22,7 +22,8 @@ from fsdp_lowbit_state import (
     tools,
 )
 from fsdp_lowbit_state.packed import manifest
-from support.optimizers import OPTIMIZERS, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.training import local_weights, mesh_1d, mesh_2d
 

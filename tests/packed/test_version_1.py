@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from fsdp_lowbit_state import load, make_fsdp_checkpointable, save
-from support.optimizers import OPTIMIZERS, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.training import mesh_1d
 

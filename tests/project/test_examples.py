@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import old_bitsandbytes, sim_gpu
 from support.ranks import require_sim_gpu
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+WATCHER = Path(__file__).parents[1] / "watch_script.py"
 
 
 def output_of(device, *command):
@@ -26,26 +29,47 @@ def output_of(device, *command):
     return done.stdout
 
 
-def torchrun(device, ranks, script, *args):
-    # On a busy machine gloo's threads may still be tidying up at exit, which aborts the process.
-    run_and_linger = (
-        "import runpy, sys, time; del sys.argv[0]; runpy.run_path(sys.argv[0]); time.sleep(0.5)"
-    )
+def run_example(script, device, ranks, checkpoint):
+    """Return the script's output, and each rank's record of its optimizer."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher += [f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c", run_and_linger]
-    return output_of(device, *launcher, EXAMPLES / script, *args)
+    launcher += [f"--nproc-per-node={ranks}"]
+    with tempfile.TemporaryDirectory() as records:
+        output = output_of(device, *launcher, WATCHER, records, EXAMPLES / script, checkpoint)
+        return output, [torch.load(f"{records}/{rank}.pt") for rank in range(ranks)]
+
+
+def check_resume(script, first_device, second_device, checkpoint):
+    """One rank trains and saves. Two ranks must then start from just what it ended with."""
+    output, (first_run,) = run_example(script, first_device, 1, checkpoint)
+    assert "steps 0 to 10" in output
+    output, second_run = run_example(script, second_device, 2, checkpoint)
+    assert "steps 10 to 20" in output
+
+    starts = [record["start"] for record in second_run]
+    for saved, *shards in zip(first_run["end"], *starts, strict=True):
+        assert saved["step"] == 10
+        assert_restored(saved, [shard for shard in shards if len(shard["weight"])])
+
+
+def assert_restored(saved, shards):
+    """Exactly, since the examples' shards consist of whole blocks."""
+    assert all(shard.keys() == saved.keys() for shard in shards), "the optimizer state was lost"
+    for name, whole in saved.items():
+        parts = [shard[name] for shard in shards]
+        is_replicated = len(parts[0]) == len(whole)
+        for restored in parts if is_replicated else [torch.cat(parts)]:
+            assert torch.equal(restored, whole), f"the {name} is not the saved one"
 
 
 @pytest.mark.parametrize(
     "script", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"demo.py"})
 )
 def test_an_example_resumes_on_another_device_and_number_of_ranks(script, tmp_path):
-    folder = tmp_path / "checkpoint"
-    assert "steps 0 to 10" in torchrun("cpu", 1, script, folder)
     if script == "with_trainer.py":  # under FSDP, Trainer reads other files than without
-        assert "steps 10 to 20" in torchrun("cpu", 2, script, folder)
-        assert "steps 0 to 10" in torchrun("sim", 1, script, folder := tmp_path / "fsdp")
-    assert "steps 10 to 20" in torchrun("sim", 2, script, folder)
+        check_resume(script, "cpu", "cpu", tmp_path / "checkpoint")
+        check_resume(script, "sim", "sim", tmp_path / "fsdp")
+    else:
+        check_resume(script, "cpu", "sim", tmp_path / "checkpoint")
 
 
 def test_the_demo(gpu):

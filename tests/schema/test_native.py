@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torchao.optim import AdamW8bit
 
 from fsdp_lowbit_state import algorithms, make_fsdp_checkpointable, moments, native
-from support.optimizers import NESTS, OPTIMIZERS, allocation, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import NESTS, OPTIMIZERS, allocation
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup

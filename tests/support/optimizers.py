@@ -8,6 +8,7 @@ import torch
 from torchao import optim as ao
 
 from support import old_bitsandbytes, transformer_engine
+from support.decoding import local
 
 _compile = torch.compile
 _compile_once = cache(_compile)
@@ -103,33 +104,13 @@ def is_low_bit(name):
     return any(bits in name for bits in ("8bit", "4bit", "Fp8"))
 
 
-def decoded_by_library(state):
-    """One parameter's local moments in fp32, in order, without any code of ours."""
-    if "state1" not in state:
-        shards = [_local(value) for key, value in state.items() if key != "step"]
-        return [x.dequantize() if hasattr(x, "codes") else x.float() for x in shards]
-    moments = []
-    for n in "12":
-        if (data := state.get(f"state{n}")) is None:
-            continue
-        is_stacked = n == "1" and "state2" in state and data.dim() > state["state2"].dim()
-        for i, part in enumerate(data if is_stacked else [data]):
-            if part.dtype == torch.uint8:
-                scales = state[f"absmax{n}"][i] if is_stacked else state[f"absmax{n}"]
-                part = torch.ops.bitsandbytes.dequantize_blockwise(
-                    part.to(scales.device), scales, state[f"qmap{n}"], 256, torch.float32
-                )
-            moments.append(part.clone())
-    return moments
-
-
 def bnb_buffers(entry):
     """Where one parameter's entry in bitsandbytes' own state dict has its tensors."""
     return entry["__bnb_optimizer_quant_state__"] if NESTS else entry
 
 
 def holds_codes(optimizer):
-    values = [_local(value) for state in optimizer.state.values() for value in state.values()]
+    values = [local(value) for state in optimizer.state.values() for value in state.values()]
     return any(hasattr(x, "codes") or getattr(x, "dtype", None) == torch.uint8 for x in values)
 
 
@@ -140,7 +121,7 @@ def allocation(optimizer):
         if not isinstance(value, torch.Tensor):
             return type(value)
         if hasattr(value, "placements"):
-            return value.dtype, value.shape, value.placements, describe(_local(value))
+            return value.dtype, value.shape, value.placements, describe(local(value))
         parts = [describe(getattr(value, name)) for name in getattr(value, "tensor_attrs", [])]
         size = None if parts else value.untyped_storage().nbytes()
         is_paged = getattr(value, "is_paged", False)
@@ -148,7 +129,3 @@ def allocation(optimizer):
 
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [{k: describe(v) for k, v in optimizer.state.get(p, {}).items()} for p in params]
-
-
-def _local(value):
-    return getattr(value, "_local_tensor", value)

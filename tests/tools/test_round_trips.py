@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.state_dict import (
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import CheckpointError, make_fsdp_checkpointable, tools
-from support.optimizers import BITSANDBYTES, OPTIMIZERS, decoded_by_library
+from support.decoding import decoded_by_library
+from support.optimizers import BITSANDBYTES, OPTIMIZERS
 from support.ranks import run_ranks
 from support.routes import ROUTES
 from support.training import Run, Setup
