@@ -195,7 +195,7 @@ def save_on_rank_0_alone(folder):
 
 
 def test_push_to_hub_on_one_rank_waits_for_no_other(tmp_path):
-    run_ranks(2, save_on_rank_0_alone, tmp_path, timeout=20)
+    run_ranks(2, save_on_rank_0_alone, tmp_path, fresh=True, timeout=20)
 
 
 def save_and_die(job, folder, file_name):
@@ -274,4 +274,4 @@ def save_to_other_paths(folder):
 
 
 def test_save_state_goes_where_load_state_looks(tmp_path):
-    run_ranks(2, save_to_other_paths, tmp_path)
+    run_ranks(2, save_to_other_paths, tmp_path, fresh=True)

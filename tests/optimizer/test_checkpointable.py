@@ -295,7 +295,7 @@ def convert_on_one_rank(layout):
 
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_neither_method_communicates(layout):
-    run_ranks(2, convert_on_one_rank, layout)
+    run_ranks(2, convert_on_one_rank, layout, fresh=True)
 
 
 def wrap_then_shard(folder):

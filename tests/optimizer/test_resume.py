@@ -197,4 +197,4 @@ def load_on_a_subgroup():
 
 
 def test_fsdp1_on_some_of_the_ranks():
-    run_ranks(3, load_on_a_subgroup)
+    run_ranks(3, load_on_a_subgroup, fresh=True)

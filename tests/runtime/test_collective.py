@@ -73,4 +73,4 @@ def leave_nothing_behind():
 
 
 def test_the_store_does_not_fill_up():
-    run_ranks(2, leave_nothing_behind)
+    run_ranks(2, leave_nothing_behind, fresh=True)

@@ -58,13 +58,13 @@ def run_ranks(world_size, function, *args, backend=None, fresh=False, timeout=12
 def pooling():
     """Within this block, `run_ranks` reuses ranks. See Note [The pool of ranks]."""
     global _pool
-    _pool = {}
+    outer, _pool = _pool, {}
     try:
         yield
     finally:
         for ranks in _pool.values():
             ranks.stop()
-        _pool = None
+        _pool = outer
 
 
 def require_sim_gpu():
