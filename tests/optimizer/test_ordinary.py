@@ -149,6 +149,8 @@ def load_rank_0_s_state_dict():
             dist.broadcast_object_list(box := [optimizer.state_dict()])
             if dist.get_rank() % 2 == 0:  # rank 2 holds what rank 0 does
                 new.load_state_dict(*box)
+                found, saved = new.state_dict()["state"], box[0]["state"]
+                torch.testing.assert_close(found, saved, rtol=0, atol=0)
             else:
                 with pytest.raises(
                     InvalidStateError, match=r"another rank's shards.*\[0\].*\[32\]"

@@ -192,6 +192,7 @@ def load_on_a_subgroup():
         config = FullOptimStateDictConfig(offload_to_cpu=False)
         with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config):
             saved = FSDP.optim_state_dict(model, optimizer, group=group)
+            optimizer.step()  # so that the load has something to undo
             optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved))
         torch.testing.assert_close(optimizer.state_dict(), before, rtol=0, atol=0)
 

@@ -122,7 +122,10 @@ def run_program(folder, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_end_of_the_program_waits_for_the_write(ranks, tmp_path):
     assert "Error" not in run_program(tmp_path / "checkpoint", ranks)[0]
-    load(tmp_path / "checkpoint", nn.Linear(4, 4))
+    torch.manual_seed(0)
+    saved, loaded = nn.Linear(4, 4), nn.Linear(4, 4)
+    load(tmp_path / "checkpoint", loaded)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_failure_that_nobody_looked_at_is_raised_at_exit(tmp_path):

@@ -112,7 +112,8 @@ def recover_from_a_timeout(folder):
     ):
         async_save(folder, model(), per_rank={"x": 0}).result()
     save(folder, model())
-    assert load(folder, model(1)).exact
+    assert load(folder, loaded := model(1)).exact
+    assert torch.equal(loaded.weight, model().weight)
 
 
 def test_a_later_save_works_after_one_has_timed_out(tmp_path):

@@ -266,7 +266,10 @@ def test_a_wrapper_counts_by_what_it_adds(tmp_path):
     with pytest.raises(UnsupportedOptimizerError, match="Counting keeps state of its own"):
         save(tmp_path, model, Counting(inner))
     save(tmp_path, model, PassThrough(inner))
+    saved = inner.state[model[1].weight]["exp_avg"].clone()
+    step(model, inner)
     assert "optimizer/1.weight" in load(tmp_path, model, PassThrough(inner)).exact
+    assert torch.equal(inner.state[model[1].weight]["exp_avg"], saved)
     assert "state_dict" not in vars(inner)
 
 

@@ -360,7 +360,8 @@ def test_some_of_the_weights(tmp_path):
         load(tmp_path, new.model, new.optimizer)
     before = new.weights()
     load(tmp_path, new.model, new.optimizer, weights="none")
-    assert new.optimizer.state
+    found, saved = (one.optimizer.state_dict()["state"] for one in (new, run))
+    torch.testing.assert_close(found, saved, rtol=0, atol=0)
     assert torch.equal(new.weights(), before)
     load(tmp_path, new.model, weights="trainable")
     assert torch.equal(new.model.odd.up.weight, run.model.odd.up.weight)

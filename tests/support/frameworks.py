@@ -80,6 +80,7 @@ def train(job, folder, *, save=False, resume=False, watch=False):
 
     with register_optimizer_step_pre_hook(look):
         DRIVERS[job.framework](job, folder, save, resume, result)
+    assert result.moments or not watch, "the optimizer had no state at the stop"
     for module in result.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation leaves some of them gathered
