@@ -24,10 +24,12 @@ from torch.distributed import fsdp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from fsdp_lowbit_state import make_fsdp_checkpointable, moments, native
+from fsdp_lowbit_state import make_fsdp_checkpointable
 from fsdp_lowbit_state.adapters import PlainMoment
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state.optimizer.attach import adapter_of
+from fsdp_lowbit_state.schema import native
+from fsdp_lowbit_state.tensors import moments
 from support.memory import peak_bytes
 
 

@@ -22,10 +22,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torchao import optim as ao
 
-from fsdp_lowbit_state import sharding
 from fsdp_lowbit_state.adapters import PlainMoment
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.attach import match_of
+from fsdp_lowbit_state.optimizer.attach import match_of
+from fsdp_lowbit_state.tensors import sharding
 from support.memory import peak_bytes
 from support.training import current_device
 

@@ -32,7 +32,8 @@ from harness import (
     with_state,
 )
 
-from fsdp_lowbit_state import async_save, make_fsdp_checkpointable, sharding
+from fsdp_lowbit_state import async_save, make_fsdp_checkpointable
+from fsdp_lowbit_state.tensors import sharding
 from support.routes import ROUTES
 
 LAYOUTS = {"FSDP2": shard, "FSDP1": shard_flat, "whole": lambda model: model.to(DEVICE)}

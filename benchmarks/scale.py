@@ -24,16 +24,18 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from fsdp_lowbit_state.packed import manifest, saving
-from fsdp_lowbit_state.packed.arguments import State
+from fsdp_lowbit_state.packed import saving
+from fsdp_lowbit_state.packed.format import manifest
+from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.loading import Loader
+from fsdp_lowbit_state.storage.local import open_storage
 
 Figures = Iterator[tuple[str, str]]
 
 
 def narrow_llama(
     rank: int, ranks: int, layers: int, is_hybrid: bool = False
-) -> Callable[[], State]:
+) -> Callable[[], Arguments]:
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
@@ -54,7 +56,7 @@ def narrow_llama(
         param.grad = torch.ones_like(param)
         param.detach().to_local().fill_(1)
     optimizer.step()
-    return lambda: State.of(model, optimizer, None, None, "all", range(ranks))
+    return lambda: Arguments.of(model, optimizer, None, None, "all", range(ranks))
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, str]:
@@ -71,7 +73,7 @@ def sent(plans: list[Any]) -> list[Any]:
 
 def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     state = narrow_llama(0, ranks, layers)
-    saver = saving.Saver(lambda: saving.collect(folder, state()), 0, ranks)
+    saver = saving.Saver(lambda: saving.collect(open_storage(folder), state()), 0, ranks)
     description, taken = timed(saver.describe)
     yield "save: a rank's plan, s", taken
     yield "save: its message, KB", f"{len(pickle.dumps(description)) / 1000:.0f}"
@@ -89,7 +91,7 @@ def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
 def plan_a_hybrid_save(folder: Path, ranks: int, layers: int) -> Figures:
     """Replicas of eight ranks each, among which the coordinator shares out the tensors."""
     state = narrow_llama(0, ranks, layers, is_hybrid=True)
-    saver = saving.Saver(lambda: saving.collect(folder, state()), 0, ranks)
+    saver = saving.Saver(lambda: saving.collect(open_storage(folder), state()), 0, ranks)
     description, descriptions = saver.describe(), []
     for first in range(0, ranks, 8):
         descriptions += [description._replace(holders=[(range(first, first + 8),)])] * 8

@@ -8,18 +8,19 @@ from fsdp_lowbit_state.errors import (
     InvalidStateError,
     LowBitStateError,
     UnsupportedOptimizerError,
+    UnsupportedVersionError,
 )
 
 if TYPE_CHECKING:
     from fsdp_lowbit_state.adapters import Adapter, register_adapter
-    from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
-    from fsdp_lowbit_state.formats.finding import latest
+    from fsdp_lowbit_state.formats.newest import latest
     from fsdp_lowbit_state.integrations.switch import disable, enable
+    from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
     from fsdp_lowbit_state.packed.api import async_save, load, save
+    from fsdp_lowbit_state.packed.dcp_reader import PackedReader
     from fsdp_lowbit_state.packed.loading import LoadReport
-    from fsdp_lowbit_state.packed.reader import PackedReader
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Adapter",
     "CheckpointError",
@@ -28,6 +29,7 @@ __all__ = [
     "LowBitStateError",
     "PackedReader",
     "UnsupportedOptimizerError",
+    "UnsupportedVersionError",
     "async_save",
     "disable",
     "enable",
@@ -41,12 +43,12 @@ __all__ = [
 # Resolved on first use, since importing DCP takes a second.
 _MODULES = {
     "adapters": ("Adapter", "register_adapter"),
-    "checkpointable": ("make_fsdp_checkpointable",),
-    "formats.finding": ("latest",),
+    "optimizer.checkpointable": ("make_fsdp_checkpointable",),
+    "formats.newest": ("latest",),
     "integrations.switch": ("disable", "enable"),
     "packed.api": ("async_save", "load", "save"),
     "packed.loading": ("LoadReport",),
-    "packed.reader": ("PackedReader",),
+    "packed.dcp_reader": ("PackedReader",),
 }
 
 

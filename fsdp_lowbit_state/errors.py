@@ -23,5 +23,9 @@ class CheckpointError(LowBitStateError):
     """A checkpoint cannot be written, or is missing or damaged."""
 
 
+class UnsupportedVersionError(LowBitStateError):
+    """The installed release of another library lacks something that this package needs."""
+
+
 class UnknownFormatError(CheckpointError):
     """A path does not lead to one checkpoint in a format that we read. It need not be damaged."""

@@ -2,9 +2,9 @@
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot
 from fsdp_lowbit_state.adapters.registry import register_adapter
-from fsdp_lowbit_state.algorithms import Algorithm
-from fsdp_lowbit_state.codecs import Codec
-from fsdp_lowbit_state.moments import Moment, PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.schema.algorithms import Algorithm
+from fsdp_lowbit_state.tensors.codecs import Codec
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, QuantizedMoment
 
 __all__ = [
     "Adapter",

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state import native, sharding
-from fsdp_lowbit_state.algorithms import ADAM, Algorithm
-from fsdp_lowbit_state.moments import Moment
+from fsdp_lowbit_state.errors import UnsupportedOptimizerError
+from fsdp_lowbit_state.schema import native, rules
+from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.tensors import sharding
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +54,14 @@ class Adapter(ABC):
             keeps its own.
         mixin: A class whose methods override the optimizer's, if it needs help to train.
         counts_by_group: Whether a group has one step count for all its parameters.
+        is_portable: Whether we replace the optimizer's state dict. False for the default adapter.
     """
 
     algorithm: Algorithm = ADAM
     flags: frozenset[str] = frozenset()
     mixin: ClassVar[type | None] = None
     counts_by_group: ClassVar[bool] = False
+    is_portable: ClassVar[bool] = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
@@ -105,3 +111,62 @@ class Adapter(ABC):
     def state(self, slot: Slot) -> dict[str, Any]:
         """The parameter's live state, which is empty until it has had a gradient."""
         return self.optimizer.state.get(slot.param, {})
+
+    # The core saves and loads through the methods below, which are built from those above.
+
+    def check_live_state(self, slot: Slot) -> None:
+        """Raise `UnsupportedOptimizerError` unless the parameter's state can be saved."""
+        self._checked_moments(slot)
+
+    def export_state(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
+        """Return the shared fields, and views of the moments, of a parameter that has state."""
+        moments = self._checked_moments(slot)
+        return {"step": int(self.get_step(slot))}, moments
+
+    def check_saved_state(
+        self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
+    ) -> Iterator[Problem]:
+        """Yield the reasons why state with these shared fields and moments cannot be loaded."""
+        yield from rules.check_fields(self.algorithm, slot.group, dtypes)
+        yield from rules.check_step(shared.get("step"))
+
+    def prepare_load(
+        self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
+    ) -> Mapping[str, Moment]:
+        """Give the parameter new state with the shared fields, and return the moments to fill."""
+        if self.can_free(slot):
+            # Dropped rather than reused, since a load without us may have left any type here.
+            self.clear(slot)
+            self.allocate(slot)
+        moments = dict(self.moments(slot))
+        for name in moments.keys() - dtypes.keys():  # only a master may be missing
+            del moments[name]
+            self.take_master_from_weights(slot)
+        self.set_step(slot, int(shared["step"]))
+        return moments
+
+    def reset_state(self, slot: Slot) -> None:
+        """Leave the parameter as it was before its first gradient."""
+        if self.can_free(slot):
+            return self.clear(slot)
+        dtypes = dict.fromkeys(self.algorithm.required(slot.group), torch.float32)
+        for moment in self.prepare_load(slot, {"step": 0}, dtypes).values():
+            moment.fill(PlainMoment(host_zeros(moment.shape, torch.float32)))
+
+    def _checked_moments(self, slot: Slot) -> Mapping[str, Moment]:
+        expected = self.algorithm.moment_names(slot.group)
+        try:
+            moments = self.moments(slot)
+        except ValueError as error:
+            raise self._unsupported(slot, str(error)) from None
+        if set(moments) != set(expected):
+            why = f"expected the moments {list(expected)}, but found {list(moments)}"
+            raise self._unsupported(slot, why)
+        return moments
+
+    def _unsupported(self, slot: Slot, why: str) -> UnsupportedOptimizerError:
+        return UnsupportedOptimizerError(
+            f"Cannot checkpoint {type(self.optimizer).__name__} because of parameter "
+            f"{slot.name!r} (shape {list(slot.param.shape)}): {why}. "
+            "Use a supported optimizer, or describe this one with register_adapter."
+        )

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state import algorithms, native
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.moments import Moment
-from fsdp_lowbit_state.param_groups import ADEMAMIX_SETTINGS
+from fsdp_lowbit_state.schema import algorithms, native
+from fsdp_lowbit_state.schema.param_groups import ADEMAMIX_SETTINGS
+from fsdp_lowbit_state.tensors.moments import Moment
 
 _ALGORITHMS = {
     "adagrad": algorithms.ADAGRAD,

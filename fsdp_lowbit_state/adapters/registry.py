@@ -6,16 +6,16 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter
+from fsdp_lowbit_state.compat import upstream
 
-# By name on both sides, so that a library is imported only by those who use it.
+# For the classes whose full names start like this, a base class and its adapter. The adapter goes
+# by name, so that its library is imported only by those who use it.
 _BUILT_IN = {
-    "torch.optim.adam.Adam": "torch_adam:TorchAdamAdapter",
-    "torchao.optim.adam._AdamBase": "torchao:TorchAOAdapter",
-    "bitsandbytes.optim.optimizer.Optimizer8bit": "bitsandbytes:BitsAndBytesAdapter",
-    "bitsandbytes.optim.lars.PytorchLARS": "bitsandbytes:PytorchLARSAdapter",
-    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam": (
-        "transformer_engine:FusedAdamAdapter"
-    ),
+    "torch.": (upstream.torch_adam, "torch_adam:TorchAdamAdapter"),
+    "torchao.": (upstream.torchao_adam, "torchao:TorchAOAdapter"),
+    "bitsandbytes.": (upstream.bnb_optimizer, "bitsandbytes:BitsAndBytesAdapter"),
+    "bitsandbytes.optim.lars.PytorchLARS": (upstream.bnb_lars, "bitsandbytes:PytorchLARSAdapter"),
+    "transformer_engine.": (upstream.fused_adam, "transformer_engine:FusedAdamAdapter"),
 }
 _registered: dict[type, type[Adapter]] = {}
 
@@ -37,10 +37,17 @@ class Match(NamedTuple):
 
 
 def find_adapter(optimizer: Optimizer) -> Match | None:
+    """Raises `UnsupportedVersionError` if the optimizer's library is not as its adapter expects."""
     for base in type(optimizer).__mro__:
-        adapter_class = _registered.get(base)
-        if adapter_class is None and (name := _BUILT_IN.get(f"{base.__module__}.{base.__name__}")):
-            adapter_class = pkgutil.resolve_name(f"{__package__}.{name}")
+        adapter_class = _registered.get(base) or _built_in(base)
         if adapter_class is not None and adapter_class.handles(optimizer):
             return Match(base, adapter_class)
+    return None
+
+
+def _built_in(base: type) -> type[Adapter] | None:
+    for prefix, (entry, name) in _BUILT_IN.items():
+        if f"{base.__module__}.{base.__name__}".startswith(prefix) and entry.value is base:
+            entry.feature.install()
+            return pkgutil.resolve_name(f"{__package__}.{name}")
     return None

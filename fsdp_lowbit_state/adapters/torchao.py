@@ -10,10 +10,11 @@ from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
 
-from fsdp_lowbit_state import sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot
-from fsdp_lowbit_state.moments import FiniteMoment, Moment, PlainMoment
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.schema.algorithms import Kind
+from fsdp_lowbit_state.tensors import sharding
+from fsdp_lowbit_state.tensors.moments import FiniteMoment, Moment, PlainMoment
 
 _QUANTIZED = (OptimState8bit, OptimState4bit, OptimStateFp8)
 
@@ -22,22 +23,17 @@ def _on_dequantized(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     return func(*(x.dequantize() if isinstance(x, _QUANTIZED) else x for x in args), **kwargs)
 
 
+@upstream.dtensor_cache_key.patch
+def _cache_key_with_shard(original: Callable[[DTensor], str], self: DTensor) -> str:
+    shard: Any = self._local_tensor
+    parts = [shard, *(getattr(shard, name) for name in getattr(shard, "tensor_attrs", ()))]
+    return original(self) + repr([(type(x).__name__, x.dtype, tuple(x.shape)) for x in parts])
+
+
 # torchao's amsgrad step takes the maximum of a quantized moment, which its own tensor classes
 # do not implement (as of 0.18).
 for _quantized_class in _QUANTIZED:
     _quantized_class.implements(torch.ops.aten.maximum.default)(_on_dequantized)
-
-
-def _cache_key_with_shard(original: Callable[[DTensor], str], tensor: DTensor) -> str:
-    shard: Any = tensor._local_tensor
-    parts = [shard, *(getattr(shard, name) for name in getattr(shard, "tensor_attrs", ()))]
-    return original(tensor) + repr([(type(x).__name__, x.dtype, tuple(x.shape)) for x in parts])
-
-
-# torchao compiles its step, and torch 2.13 keys the compile cache by a DTensor's global shape
-# alone. A rank would then run the kernel of another rank's uneven shard, or of another bit width.
-if hasattr(DTensor, "_stable_hash_for_caching"):
-    Patch(DTensor, "_stable_hash_for_caching", _cache_key_with_shard).apply()
 
 
 class _Fp32Buffers:
@@ -64,14 +60,14 @@ class TorchAOAdapter(Adapter):
         state = self.optimizer.state[slot.param]
         state["step"] = torch.tensor(0.0)
         for name in self.algorithm.moment_names(slot.group):
-            signed = name in self.algorithm.first_moments
+            signed = self.algorithm.kind(name) is Kind.MOMENT
             state[name] = self.optimizer._new_buffer(slot.param, signed)
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         # torchao decays a moment with `lerp`, which makes NaN of infinity.
         return {
             name: FiniteMoment(moment.values)
-            if isinstance(moment, PlainMoment) and name in self.algorithm.second_moments
+            if isinstance(moment, PlainMoment) and self.algorithm.kind(name) is Kind.SECOND_MOMENT
             else moment
             for name, moment in super().moments(slot).items()
         }

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state import algorithms, native, sharding
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
-from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.moments import Moment, PlainMoment, ScaledMoment, writable_flat
+from fsdp_lowbit_state.schema import algorithms, native
+from fsdp_lowbit_state.schema.algorithms import MASTER
+from fsdp_lowbit_state.tensors import sharding
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, ScaledMoment, writable_flat
 
 # For each parameter, the high halves of its master on the host, or None to take the weights.
 _Unsettled = dict[Tensor, Tensor | None]
@@ -181,7 +182,7 @@ def _rounds_to(master: Moment, weights: Moment) -> bool:
 
 @torch.no_grad()
 def _settle(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """See Note [Masters wait for the first step]. A frozen parameter waits until it is thawed."""
+    """See Note [Masters wait for the first step]. A frozen parameter waits until it trains."""
     for param in [param for param in optimizer._doubted if param.requires_grad]:
         if not _rounds_to(_stored(optimizer, param, MASTER), _Weights(param)):
             raise InvalidStateError(

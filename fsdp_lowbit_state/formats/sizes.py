@@ -11,7 +11,7 @@ from pathlib import Path
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.source import Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 _ALWAYS_ALLOWED = 1 << 30  # bytes
 _MAX_RATIO = 256

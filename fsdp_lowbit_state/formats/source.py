@@ -1,21 +1,22 @@
 """What a checkpoint holds, in the same terms for every format."""
 
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fsdp_lowbit_state.algorithms import ADAM, Algorithm
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats.tensors import SavedTensor
-from fsdp_lowbit_state.packed.layout import Shape
+from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.schema.rules import Name, Problem
+from fsdp_lowbit_state.storage.local import open_storage
+from fsdp_lowbit_state.storage.protocol import FileStatus
+from fsdp_lowbit_state.tensors.layout import Shape
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 Key = tuple[str | int, ...]  # a path into nested dicts and lists
-Name = str | int  # of a parameter, or its number where the checkpoint has no names
-
-EARLIER = "Resume from an earlier checkpoint."
 
 
 def optimizer_key(index: int) -> Key:
@@ -34,28 +35,6 @@ def refuse_taken(key: str, taken: Container[str]) -> None:
             f"Two entries would both be saved as {key!r}. Rename one of them in the source, or "
             "convert it to torch."
         )
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that is wrong with a checkpoint or, unless ``is_error``, that may be.
-
-    Attributes:
-        where: The parameters that it concerns, if not the whole checkpoint.
-    """
-
-    what: str
-    remedy: str
-    where: tuple[Name, ...] = ()
-    is_error: bool = True
-
-    def about(self, *where: Name) -> "Problem":
-        return replace(self, where=where)
-
-    def __str__(self) -> str:
-        more = f" and {len(self.where) - 3} more" if len(self.where) > 3 else ""
-        where = f" ({', '.join(map(repr, self.where[:3]))}{more})" if self.where else ""
-        return f"{self.what}{where}. {self.remedy}"
 
 
 @dataclass
@@ -140,7 +119,7 @@ class Source:
         unread: Files beside it that are of no concern here, such as random state.
         other_versions: Values that differed between the ranks. Only the first rank's are here.
         has_buckets: Whether its "parameters" are flat buffers that each hold many.
-        obstacle: Why it cannot be converted or compared, though it may be sound.
+        conversion_blocker: Why it cannot be converted or compared, though it may be sound.
         unknown_settings: Why its parameters' settings cannot be told, which a conversion needs.
         notes: What a user should know, though nothing is wrong.
     """
@@ -161,16 +140,25 @@ class Source:
     unread: list[str] = field(default_factory=list)
     other_versions: list[str] = field(default_factory=list)
     has_buckets: bool = False
-    obstacle: Problem | None = None
+    conversion_blocker: Problem | None = None
     unknown_settings: Problem | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def stored_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
+        return sum(status.size for status in self.file_statuses())
+
+    def file_statuses(self) -> list[FileStatus]:
+        return [x for file in self.files if (x := open_storage(file.parent).stat(file.name))]
 
     def moments(self) -> list[SavedTensor]:
         return [moment for optimizer in self.optimizers for moment in optimizer.moments()]
 
     def weight_tensors(self) -> dict[str, SavedTensor]:
         return {name: x for name, x in self.weights.items() if isinstance(x, SavedTensor)}
+
+
+def thread_count(tensors: Iterable[SavedTensor]) -> int:
+    """How many threads to read with. On small tensors, threads would only compete for the GIL."""
+    sizes = [tensor.numel for tensor in tensors]
+    return threads.CORES if sum(sizes) > len(sizes) * (1 << 16) else 1

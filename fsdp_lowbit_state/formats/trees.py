@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.formats.source import Key
-from fsdp_lowbit_state.formats.tensors import SavedTensor
 from fsdp_lowbit_state.formats.unpickling import Opaque
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:

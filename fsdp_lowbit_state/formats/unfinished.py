@@ -13,13 +13,15 @@ from pathlib import Path
 import torch.distributed as dist
 from xxhash import xxh3_64_hexdigest
 
-from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.files import sync
-from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed.format import manifest
+from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.storage.files import sync
+from fsdp_lowbit_state.storage.local import open_storage
 
 MARKER = re.compile(r"\.unfinished-save-(\d+)-([0-9a-f]{16})")
-_PACKED = [place + manifest.NAME for place in ("", "optimizer_*/", "pytorch_model_fsdp_*/")]
+_PACKED = ["optimizer_*", "pytorch_model_fsdp_*"]
 _STOCK = [".metadata", "optimizer_*/.metadata", "optimizer.bin", "optimizer.pt"]
 
 
@@ -54,12 +56,13 @@ def require_finished(folder: Path) -> None:
 
 def _require_no_stale_packed(folder: Path) -> None:
     """A load prefers packed files. Only a save without this package leaves older ones in place."""
-    packed = [path for x in _PACKED for path in folder.glob(x) if manifest.is_in(path.parent)]
+    places = [folder, *(path for pattern in _PACKED for path in folder.glob(pattern))]
+    packed = {x: open_storage(x).stat(manifest.NAME) for x in filter(is_packed, places)}
     for path in (path for pattern in (_STOCK if packed else ()) for path in folder.glob(pattern)):
-        if all(path.stat().st_mtime_ns > other.stat().st_mtime_ns for other in packed):
+        if all(path.stat().st_mtime_ns > other.modified_ns for other in packed.values() if other):
             raise CheckpointError(
                 f"{str(folder)!r} has files of two saves: {str(path)!r} is newer than the packed "
-                f"checkpoint {str(packed[0])!r}. Delete the one that you do not want."
+                f"checkpoint in {str(next(iter(packed)))!r}. Delete the one that you do not want."
             )
 
 

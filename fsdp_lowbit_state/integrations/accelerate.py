@@ -1,4 +1,4 @@
-"""Amends accelerate's ``prepare``, ``save_state`` and ``load_state`` for our optimizers.
+"""Patches accelerate's ``prepare``, ``save_state`` and ``load_state`` for our optimizers.
 
 accelerate has no hook that runs before an FSDP optimizer is loaded, so we wrap its functions.
 """
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import accelerate
-from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils.constants import OPTIMIZER_NAME
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -17,18 +16,22 @@ from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.attach import adapter_of, is_protected, stateful_wrapper
-from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.files import PathLike, local_path
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import accelerate_fsdp, loading, packed
+from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.integrations.accelerate_fsdp import full_file, optimizer_folder, uses_ours
 from fsdp_lowbit_state.integrations.switch import OTHER_ENGINES
-from fsdp_lowbit_state.packed import api, manifest
-from fsdp_lowbit_state.patching import Patch, replaced
+from fsdp_lowbit_state.optimizer.attach import is_portable, is_protected
+from fsdp_lowbit_state.optimizer.wrappers import stateful_wrapper
+from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.storage.files import PathLike, local_path
 
 
+@upstream.wrap_optimizer.patch
 def _wrap_optimizer(
     original: Callable[..., None],
     self: Any,
@@ -37,7 +40,7 @@ def _wrap_optimizer(
     scaler: Any = None,
 ) -> None:
     """accelerate would place the state by moving a state dict, all in fp32, to the GPU."""
-    if adapter_of(optimizer) is None:
+    if not is_portable(optimizer):
         return original(self, optimizer, device_placement, scaler)
     original(self, optimizer, False, scaler)
     self.device_placement = device_placement
@@ -52,6 +55,7 @@ class _AnyIndex(list[nn.Module]):
         return super().__getitem__(min(index, len(self) - 1) if isinstance(index, int) else index)
 
 
+@upstream.save_state.patch
 def _save_state(
     original: Callable[..., Any],
     self: Any,
@@ -61,7 +65,7 @@ def _save_state(
 ) -> Any:
     if not uses_ours(self):
         return original(self, output_dir, *args, **kwargs)
-    with _amended(self):
+    with _patched_for(self):
         # With automatic naming, accelerate picks a new folder and refuses one that exists.
         if output_dir is None or self.project_configuration.automatic_checkpoint_naming:
             return original(self, output_dir, *args, **kwargs)
@@ -69,6 +73,7 @@ def _save_state(
             return original(self, str(folder), *args, **kwargs)
 
 
+@upstream.load_state.patch
 def _load_state(
     original: Callable[..., Any],
     self: Any,
@@ -81,12 +86,12 @@ def _load_state(
     if input_dir is not None:
         input_dir = str(folder := local_path(input_dir))
         unfinished.require_finished_on_all_ranks(folder)
-    with _amended(self):
+    with _patched_for(self):
         return original(self, input_dir, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _amended(accelerator: Any) -> Iterator[None]:
+def _patched_for(accelerator: Any) -> Iterator[None]:
     require_known_sharding(accelerator, accelerator._models, accelerator._optimizers)
     module = accelerate.accelerator
     save_rest = functools.partial(
@@ -129,7 +134,7 @@ def _is_sharded(param: Any) -> bool:
 
 def has_portable_state(optimizer: Any) -> bool:
     """Any other optimizer's state dict may have a form of its own."""
-    return adapter_of(optimizer) is not None and stateful_wrapper(optimizer) is None
+    return is_portable(optimizer) and stateful_wrapper(optimizer) is None
 
 
 def save_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:
@@ -154,15 +159,16 @@ def _save_accelerator_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if packed.is_wanted(optimizers):
+    if folders.wants_packed(optimizers):
         save_packed_optimizers(optimizers, models, output_dir)
         return original(output_dir, weights, [], *args, **kwargs)
     location = original(output_dir, weights, optimizers, *args, **kwargs)
     if any(map(is_protected, optimizers)):
-        packed.retire(optimizer_folder(output_dir))
+        folders.remove_packed(optimizer_folder(output_dir))
     return location
 
 
+@upstream.load_accelerator_state.patch
 def _load_accelerator_state(
     original: Callable[..., Any],
     input_dir: str,
@@ -180,7 +186,7 @@ def _load_accelerator_state(
     others = (schedulers, dataloaders, process_index, scaler)
     if not any(map(is_protected, optimizers)):
         return original(input_dir, models, optimizers, *others, map_location, *args, **kwargs)
-    if manifest.is_in(optimizer_folder(input_dir)):
+    if is_packed(optimizer_folder(input_dir)):
         load_packed_optimizers(optimizers, models, input_dir)
         optimizers = []
     with failing_together():
@@ -189,12 +195,3 @@ def _load_accelerator_state(
                 path = full_file(input_dir, OPTIMIZER_NAME, index)
                 loading.require_state(optimizer, loading.read_file(path))
         return original(input_dir, models, optimizers, *others, "cpu", *args, **kwargs)
-
-
-PATCHES = (
-    Patch(AcceleratedOptimizer, "__init__", _wrap_optimizer),
-    Patch(accelerate.Accelerator, "save_state", _save_state),
-    Patch(accelerate.Accelerator, "load_state", _load_state),
-    Patch(accelerate.accelerator, "load_accelerator_state", _load_accelerator_state),
-    *accelerate_fsdp.PATCHES,
-)

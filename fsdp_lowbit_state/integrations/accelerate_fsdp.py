@@ -1,4 +1,4 @@
-"""Amends the four functions by which accelerate, and so Trainer, save and load under FSDP."""
+"""Patches the four functions by which accelerate, and so Trainer, save and load under FSDP."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,19 @@ from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from accelerate.utils.modeling import is_peft_model
 from torch import nn
 from torch.distributed.fsdp import StateDictType
+from torch.serialization import safe_globals
 
-from fsdp_lowbit_state import history
-from fsdp_lowbit_state.attach import is_protected, require_stateless_wrappers, unwrap
-from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import loading, packed
+from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.integrations.peft import require_adapters, restoring_adapters
-from fsdp_lowbit_state.integrations.sharded_tensors import allowing_sharded_tensors
-from fsdp_lowbit_state.packed import api, manifest
-from fsdp_lowbit_state.patching import FunctionPatch, replaced
+from fsdp_lowbit_state.optimizer import history
+from fsdp_lowbit_state.optimizer.attach import is_protected
+from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
+from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.runtime.collective import failing_together
 
 
 def uses_ours(accelerator: Any) -> bool:
@@ -65,6 +68,7 @@ def _trainable_only() -> contextlib.AbstractContextManager[None]:
     return replaced(fsdp_utils, "_prepare_sd_options", prepare_options)
 
 
+@upstream.save_fsdp_model.patch
 def _save_fsdp_model(
     original: Callable[..., None],
     fsdp_plugin: Any,
@@ -80,7 +84,7 @@ def _save_fsdp_model(
     folder = _model_folder(output_dir, model_index)
     if not uses_ours(accelerator):
         save(adapter_only, *args, **kwargs)
-    elif packed.is_wanted(accelerator._optimizers):
+    elif folders.wants_packed(accelerator._optimizers):
         optimizers = _optimizers_of(accelerator, model)
         api.save(folder, model, optimizers, weights=_weights(model, adapter_only))
     else:
@@ -91,9 +95,10 @@ def _save_fsdp_model(
             history.trained_as_trainable(model) if is_gathered else contextlib.nullcontext(),
         ):
             save(adapter_only and not is_gathered, *args, **kwargs)
-            packed.retire(folder)
+            folders.remove_packed(folder)
 
 
+@upstream.save_fsdp_optimizer.patch
 def _save_fsdp_optimizer(
     original: Callable[..., None],
     fsdp_plugin: Any,
@@ -108,11 +113,12 @@ def _save_fsdp_optimizer(
         return
     require_stateless_wrappers(optimizer)
     model = loading.owner(optimizer, [model, *accelerator._models])
-    if not packed.is_wanted(accelerator._optimizers):  # or else it was saved with that model
+    if not folders.wants_packed(accelerator._optimizers):  # or else it was saved with that model
         with failing_together():
             original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
 
 
+@upstream.load_fsdp_model.patch
 def _load_fsdp_model(
     original: Callable[..., Any],
     fsdp_plugin: Any,
@@ -127,7 +133,7 @@ def _load_fsdp_model(
     load = functools.partial(original, fsdp_plugin, accelerator, model, input_dir, model_index)
     if not uses_ours(accelerator):
         return load(adapter_only, *args, **kwargs)
-    if manifest.is_in(folder := _model_folder(input_dir, model_index)):
+    if is_packed(folder := _model_folder(input_dir, model_index)):
         return api.load(folder, model, weights=_weights(model, adapter_only))
     use_dcp = _uses_dcp(*args, **kwargs)
     is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
@@ -149,6 +155,7 @@ def _load_fsdp_model(
         return load(adapter_only and not is_gathered, *args, **kwargs)
 
 
+@upstream.load_fsdp_optimizer.patch
 def _load_fsdp_optimizer(
     original: Callable[..., None],
     fsdp_plugin: Any,
@@ -165,7 +172,7 @@ def _load_fsdp_optimizer(
         model = loading.owner(optimizer, [model, *accelerator._models])
         models = enumerate(accelerator._models)
         index = next((i for i, one in models if loading.trains(optimizer, one)), 0)
-        if manifest.is_in(folder := _model_folder(input_dir, index)):
+        if is_packed(folder := _model_folder(input_dir, index)):
             optimizers = _optimizers_of(accelerator, model)
             if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each
                 api.load(folder, model, optimizers, weights="none")
@@ -210,11 +217,18 @@ def _read_rank_file(folder: Any, stem: str, index: int) -> Any:
         return loading.read_file(own)
 
 
+def allowing_sharded_tensors() -> safe_globals:
+    """Let ``weights_only`` read FSDP1's sharded state dicts, which are made of plain records."""
+    outer, nested, *others = (entry.value for entry in upstream.sharded_tensor_classes)
+
+    def get_nested_class(owner: Any, name: Any) -> type:
+        """pickle reaches a nested class through ``getattr``, which must reach nothing else."""
+        if owner is not outer or name != nested.__name__:
+            raise ValueError(f"the file asks for the attribute {name!r}")
+        return nested
+
+    return safe_globals([outer, nested, *others, (get_nested_class, "builtins.getattr")])
+
+
 def optimizer_folder(folder: Any, index: int = 0) -> Path:
     return Path(folder, f"{OPTIMIZER_NAME}_{index}")
-
-
-PATCHES = [
-    FunctionPatch(fsdp_utils, around.__name__.lstrip("_"), around)
-    for around in (_save_fsdp_model, _save_fsdp_optimizer, _load_fsdp_model, _load_fsdp_optimizer)
-]

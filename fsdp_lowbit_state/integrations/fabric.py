@@ -13,14 +13,16 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state.attach import is_protected, require_stateless_wrappers
-from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
-from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.files import local_path
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.packed import api, manifest
+from fsdp_lowbit_state.integrations import folders, loading
+from fsdp_lowbit_state.optimizer.attach import is_protected
+from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers
+from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.storage.files import local_path
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
 
@@ -48,13 +50,13 @@ class _LowBit(Strategy):
         for value in state.values():
             require_stateless_wrappers(value)
         if not self._is_packed:
-            with packed.saving_stock_files(path):
+            with folders.saving_stock_files(path):
                 super().save_checkpoint(path, state, storage_options, filter)
         elif filter is not None or storage_options is not None:
             raise TypeError("A packed checkpoint takes neither filter nor storage_options.")
         else:
             model, optimizers, extra = _take_apart(state)
-            packed.save(path, model, optimizers, extra=extra)
+            folders.save_packed(path, model, optimizers, extra=extra)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
@@ -62,7 +64,7 @@ class _LowBit(Strategy):
         path = local_path(self.broadcast(path))
         loading.require_readable(path)
         unfinished.require_finished_on_all_ranks(path)
-        if state and manifest.is_in(path):
+        if state and is_packed(path):
             return _load_packed(
                 path, state if isinstance(state, dict) else {"model": state}, strict
             )

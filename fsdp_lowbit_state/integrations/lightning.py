@@ -17,15 +17,18 @@ from lightning.pytorch.strategies import (
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
-from fsdp_lowbit_state.attach import require_stateless_wrappers, unwrap
-from fsdp_lowbit_state.checkpointable import make_fsdp_checkpointable
-from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.files import local_path
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import loading, packed
-from fsdp_lowbit_state.packed import api, manifest, values
-from fsdp_lowbit_state.patching import replaced
+from fsdp_lowbit_state.integrations import folders, loading
+from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
+from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
+from fsdp_lowbit_state.packed import api
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed.format import values
+from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.storage.files import local_path
 
 __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
 
@@ -55,6 +58,7 @@ class _LowBit(Strategy):
     lightning_module: Any
 
     def __init__(self, *args: Any, packed: bool = False, **kwargs: Any) -> None:
+        upstream.STRATEGIES.require()
         super().__init__(*args, **kwargs)
         self._is_packed = packed
 
@@ -71,18 +75,18 @@ class _LowBit(Strategy):
     ) -> None:
         path = local_path(self.broadcast(filepath))
         if not self._is_packed or storage_options is not None:  # which the stock strategy refuses
-            with packed.saving_stock_files(path):
+            with folders.saving_stock_files(path):
                 super().save_checkpoint(checkpoint, path, storage_options)
             return
         optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
-        packed.save(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
+        folders.save_packed(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         path = local_path(self.broadcast(checkpoint_path))
         loading.require_readable(path)
         unfinished.require_finished_on_all_ranks(path)
         state = self.lightning_module.trainer.state
-        if manifest.is_in(path):
+        if is_packed(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
             rest = _Rest({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
             api.load(path, self.model, optimizers, extra={"lightning": rest})

@@ -4,15 +4,12 @@ To torch a paged buffer is a CPU tensor. After a load, Lightning would replace i
 GPU that is never paged out, while bitsandbytes holds on to the original.
 """
 
-import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import wrapt
-
-from fsdp_lowbit_state.attach import is_protected
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.optimizer.attach import is_protected
 
 
 def _move_all_but_paged(original: Callable[..., None], optimizer: Any, device: Any) -> None:
@@ -24,24 +21,5 @@ def _move_all_but_paged(original: Callable[..., None], optimizer: Any, device: A
         state.update(movable)
 
 
-@functools.cache
-def _patch(module: Any) -> None:
-    Patch(module, "_optimizer_to_device", _move_all_but_paged).apply()
-
-
-class _PatchOnImport:
-    """Lightning is published under two names, and a program may import either, or neither."""
-
-    def __init__(self, module: str) -> None:
-        self._module = module
-
-    def apply(self) -> None:
-        wrapt.register_post_import_hook(_patch, self._module)
-
-
-PATCHES = [
-    _PatchOnImport("lightning.fabric.utilities.optimizer"),
-    _PatchOnImport("lightning.pytorch.strategies.strategy"),
-    _PatchOnImport("lightning_fabric.utilities.optimizer"),
-    _PatchOnImport("pytorch_lightning.strategies.strategy"),
-]
+for _entry in upstream.move_optimizer:
+    _entry.patch(_move_all_but_paged)

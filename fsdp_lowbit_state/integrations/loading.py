@@ -15,16 +15,18 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_lowbit_state import full_state, names, placeholders, saved_state
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.algorithms import MASTER
-from fsdp_lowbit_state.attach import adapter_of, unwrap
-from fsdp_lowbit_state.collective import failing_together
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.files import PathLike
-from fsdp_lowbit_state.templates import Origin
+from fsdp_lowbit_state.optimizer import by_name
+from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
+from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, is_flat
+from fsdp_lowbit_state.optimizer.routes import full_state, placeholders
+from fsdp_lowbit_state.optimizer.templates import Origin
+from fsdp_lowbit_state.optimizer.wrappers import unwrap
+from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.schema import state_dicts
+from fsdp_lowbit_state.storage.files import PathLike
 
 
 def read_file(path: PathLike) -> Any:
@@ -62,9 +64,9 @@ def owner(optimizer: Any, models: Iterable[nn.Module]) -> nn.Module:
 
 def require_state(optimizer: Any, state_dict: Any) -> Any:
     """Refuse a state dict that would load, but restore nothing."""
-    saved_state.saved_groups(state_dict)
-    # Without an adapter we cannot know: plain SGD has no state.
-    if adapter_of(optimizer) and not any(state_dict["state"].values()):
+    state_dicts.check_outline(state_dict)
+    # With the default adapter we cannot know: plain SGD has no state.
+    if is_portable(optimizer) and not any(state_dict["state"].values()):
         raise InvalidStateError(
             "The checkpoint holds no optimizer state, so resuming would silently start the "
             "optimizer afresh. Use another checkpoint, or load only the model's weights."
@@ -79,7 +81,7 @@ def load_full(model: nn.Module, optimizer: Any, state_dict: Any, *, broadcast: b
         if broadcast and torch.distributed.get_rank() != 0:
             state_dict = {}
         else:
-            state_dict = _for_model(model, optimizer, require_state(optimizer, state_dict))
+            state_dict = _for_model(model, optimizer, state_dict)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
     with failing_together():
         set_optimizer_state_dict(model, optimizer, state_dict, options=options)
@@ -89,7 +91,7 @@ def load_sharded(model: nn.Module, optimizer: Any, state_dict: Any) -> None:
     """Load this rank's shards, as ``get_optimizer_state_dict`` gives them."""
     optimizer = unwrap(optimizer)
     with failing_together():
-        state_dict = _for_model(model, optimizer, require_state(optimizer, state_dict))
+        state_dict = _for_model(model, optimizer, state_dict)
     with failing_together():
         set_optimizer_state_dict(model, optimizer, state_dict)
 
@@ -97,11 +99,14 @@ def load_sharded(model: nn.Module, optimizer: Any, state_dict: Any) -> None:
 def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) -> None:
     """Load what a DCP folder holds under ``key``. The template is made from its metadata."""
     optimizer = unwrap(optimizer)
-    index = names.Index(names.of_parameters(model))
+    index = ParameterIndex.of(model)
     with failing_together():
         groups, entries = _outline(Path(folder), key)
-        _check_fields(optimizer, index, groups, entries, folder)
-    params = {name: index.params[own] for name in entries if (own := index.find(name))}
+        extras = {(name,): entries.pop(name)[()] for name in [*entries] if () in entries[name]}
+        matches, held = index.match(entries), {slot.param for slot in slots(optimizer)}
+        params = {name: index.params[own] for name, own in matches.items()}
+        by_name.refuse_mismatch([], [name for name in entries if params.get(name) not in held])
+        _check_fields(optimizer, groups, entries, params, folder)
     full_state.allocate_if_needed(
         optimizer,
         (
@@ -112,12 +117,9 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
         ),
     )
     with failing_together():
-        maker, state = placeholders.Entries(Origin(optimizer, model)), {}
-        for name, items in entries.items():
-            if own := index.find(name):
-                state[name] = maker.make(own, params[name], items)
-            else:  # a key of the optimizer's own, or another parameter, which is refused below
-                state |= placeholders.tree({(name,): items[()]}) if () in items else {name: {}}
+        maker = placeholders.Entries(Origin(optimizer, model))
+        state = {name: maker.make(matches[name], params[name], x) for name, x in entries.items()}
+        state |= placeholders.tree(extras)
     # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
     parts = ({"param_groups": groups}, {"state": state})
     for part in parts:
@@ -125,7 +127,7 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
     load_sharded(model, optimizer, parts[0] | parts[1])
 
 
-def _outline(folder: Path, key: str) -> tuple[Any, Mapping[str, placeholders.Items]]:
+def _outline(folder: Path, key: str) -> tuple[Any, dict[str, placeholders.Items]]:
     """Return a template of the saved groups, and what is saved for each parameter."""
     if not (folder / ".metadata").is_file():
         raise InvalidStateError(f"{str(folder)!r} is not a finished DCP checkpoint.")
@@ -133,18 +135,18 @@ def _outline(folder: Path, key: str) -> tuple[Any, Mapping[str, placeholders.Ite
     groups = placeholders.tree({p: x for p, x in saved.items() if p[0] == "param_groups"})
     if not groups:
         raise InvalidStateError(f"{str(folder)!r} holds no optimizer under the key {key!r}.")
-    return groups["param_groups"], placeholders.section(saved, "state")
+    return groups["param_groups"], dict(placeholders.section(saved, "state"))
 
 
 def _check_fields(
     optimizer: Any,
-    index: names.Index,
     groups: Any,
     entries: Mapping[str, placeholders.Items],
+    params: Mapping[str, torch.Tensor],
     folder: PathLike,
 ) -> None:
     """Refuse the folder of another algorithm before anything is read."""
-    if (adapter := adapter_of(optimizer)) is None:
+    if not (adapter := adapter_of(optimizer)).is_portable:
         expected = optimizer.defaults.keys() & optimizer.param_groups[0].keys()
         if missing := sorted({key for group in groups or () for key in expected - group.keys()}):
             raise InvalidStateError(
@@ -152,69 +154,40 @@ def _check_fields(
                 f"{type(optimizer).__name__}. Resume with the optimizer that saved it."
             )
         return
-    saved = index.rekey(entries)
-    for slot in slots(optimizer):
-        expected = {"step", *adapter.algorithm.moment_names(slot.group)} - {MASTER}
-        for name in saved.keys() & index.keys[slot.param]:
-            fields = {path[0] for path in saved[name] if path}
-            if missing := sorted(expected - fields):
-                raise InvalidStateError(
-                    f"{os.fspath(folder)!r} has {sorted(fields)} for parameter {name!r}, but "
-                    f"not {missing}. It was saved by another algorithm, or by FusedAdam or "
-                    "bitsandbytes without this package. Resume with the optimizer that saved it, "
-                    "or see what `fsdp-lowbit-state convert --to dcp` makes of it."
-                )
+    group_of = {slot.param: slot.group for slot in slots(optimizer)}
+    for name, items in entries.items():
+        fields = {path[0] for path in items}
+        if missing := sorted(
+            {"step", *adapter.algorithm.required(group_of[params[name]])} - fields
+        ):
+            raise InvalidStateError(
+                f"{os.fspath(folder)!r} has {sorted(fields)} for parameter {name!r}, but "
+                f"not {missing}. It was saved by another algorithm, or by FusedAdam or "
+                "bitsandbytes without this package. Resume with the optimizer that saved it, "
+                "or see what `fsdp-lowbit-state convert --to dcp` makes of it."
+            )
 
 
-def _for_model(model: nn.Module, optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Key ``state_dict`` by this model's names, and check that both have the same parameters."""
-    live = names.of_parameters(model, optimizer)
-    index = names.Index(names.of_parameters(model))
-    saved = [key for group in state_dict["param_groups"] for key in group["params"]]
-    if all(isinstance(key, int) for key in saved):
-        name_of = _by_number(model, optimizer, state_dict["param_groups"], live)
-    else:
-        name_of = {key: index.find(key) or key for key in saved}
-
-    held = {key for param in live for key in index.keys[param]}
-    entries = {k: x for k, x in state_dict["state"].items() if isinstance(x, Mapping)}
-    unknown = [name_of.get(key, key) for key in entries if name_of.get(key) not in held]
-    listed = set(name_of.values())
-    absent = [own[0] for p, own in live.items() if p.requires_grad and listed.isdisjoint(own)]
-    if unknown or absent:
-        raise InvalidStateError(
-            f"The checkpoint is of other parameters. It lacks {absent[:5]}, and has state for "
-            f"{unknown[:5]}, which the optimizer does not hold (at most five of each are shown). "
-            "Build the model and the optimizer as they were when it was saved."
-        )
-    return {
-        "state": {name_of.get(key, key): entry for key, entry in state_dict["state"].items()},
-        "param_groups": [
-            {**group, "params": [name_of[key] for key in group["params"]]}
-            for group in state_dict["param_groups"]
-        ],
-    }
+def _for_model(model: nn.Module, optimizer: Any, state_dict: Any) -> Any:
+    """Key ``state_dict`` by name, and check that it has state for just this optimizer."""
+    index = ParameterIndex.of(model)
+    if not state_dicts.has_names(require_state(optimizer, state_dict)):
+        params = _by_number(model, optimizer, state_dict["param_groups"])
+        state_dict = state_dicts.renamed(state_dict, {k: index.keys[p][0] for k, p in params})
+    by_name.require_same_parameters(state_dict, optimizer, index)
+    return state_dict
 
 
-def _by_number(
-    model: nn.Module, optimizer: Any, groups: Any, live: Mapping[torch.Tensor, list[str]]
-) -> dict[Any, str]:
+def _by_number(model: nn.Module, optimizer: Any, groups: Any) -> Iterable[tuple[int, torch.Tensor]]:
     """Lightning's sharded strategies number the model's parameters, and torch the optimizer's."""
     sizes = [len(group["params"]) for group in optimizer.param_groups]
-    is_flat = any(not module._use_orig_params for module in FSDP.fsdp_modules(model))
-    if is_flat or sizes != [len(group["params"]) for group in groups]:
+    if any(map(is_flat, model.parameters())) or sizes != [len(group["params"]) for group in groups]:
         raise InvalidStateError(
             "The checkpoint numbers its parameters instead of naming them, so it needs an "
             "optimizer with the same groups and, under FSDP1, use_orig_params=True."
         )
-    position: dict[torch.Tensor, int] = {
-        param: index for index, param in enumerate(model.parameters())
-    }
-    pairs = list(zip(groups, optimizer.param_groups, strict=True))
+    position: dict[Any, int] = {param: index for index, param in enumerate(model.parameters())}
+    pairs = zip(groups, optimizer.param_groups, strict=True)
     if all({*saved["params"]} == {position[p] for p in own["params"]} for saved, own in pairs):
-        return {position[param]: aliases[0] for param, aliases in live.items()}
-    return {
-        key: live[param][0]
-        for saved, own in pairs
-        for key, param in zip(saved["params"], own["params"], strict=True)
-    }
+        return enumerate(model.parameters())
+    return zip(state_dicts.listed(groups), state_dicts.listed(optimizer.param_groups), strict=True)

@@ -5,17 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.strategies.torch import (
-    MCoreLoadPlanner,
-    TorchDistLoadShardedStrategy,
-)
+from megatron.core.dist_checkpointing.strategies.torch import MCoreLoadPlanner
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.core.package_info import VERSION
 from torch import Tensor
 
-from fsdp_lowbit_state.dcp_patches import raising_refusals
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.patching import Patch, replaced
+from fsdp_lowbit_state.optimizer.routes.dcp_load import raising_refusals
 
 # Whole numbers that exceed every weight by this much are remainders, which reach 32,768.
 _FAR_FROM_WEIGHTS = 256
@@ -23,6 +20,7 @@ _FAR_FROM_WEIGHTS = 256
 _PROBE, _FARTHEST_SHIFT = 32, 1 << 18
 
 
+@upstream.megatron_set_state.patch
 def _set_state(
     original: Callable[..., None], self: DistributedOptimizer, param: Tensor, saved: dict[str, Any]
 ) -> None:
@@ -53,6 +51,7 @@ def _checked_master(optimizer: DistributedOptimizer, param: Tensor, master: Tens
     return master
 
 
+@upstream.megatron_plan.patch
 def _plan_load(original: Callable[..., Any], self: MCoreLoadPlanner) -> Any:
     """Refuse the other kind of master in `dp_reshardable`, which the read would silently cast."""
     for tensor in self.shapes_validation_sharded_tensors:
@@ -78,6 +77,7 @@ def _other_kind(where: str, *, has_remainders: bool) -> InvalidStateError:
     )
 
 
+@upstream.megatron_load.patch
 def _load_parameters(
     original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[Any, Any]
 ) -> None:
@@ -109,6 +109,7 @@ def _shift(master: Tensor | None, param: Tensor) -> int:
     return int(torch.isclose(windows, probe, rtol=2**-7).all(1).int().argmax())
 
 
+@upstream.megatron_save.patch
 def _cut_into_parameters(
     original: Callable[..., Any], self: DistributedOptimizer, *args: Any, **kwargs: Any
 ) -> Any:
@@ -132,18 +133,4 @@ def _unpadded_ranges(buffer: Any) -> dict[Tensor, tuple[int, int, int]]:
     }
 
 
-_FIXES: list[tuple[type, str, Callable[..., Any]]] = [
-    (DistributedOptimizer, "_set_main_param_and_optimizer_states", _set_state),
-    (DistributedOptimizer, "load_parameter_state_from_fully_reshardable", _load_parameters),
-    (MCoreLoadPlanner, "create_local_plan", _plan_load),
-    (TorchDistLoadShardedStrategy, "load", raising_refusals),
-]
-if VERSION[:3] < (0, 20, 1):
-    _FIXES.append(
-        (DistributedOptimizer, "sharded_param_state_fully_reshardable", _cut_into_parameters)
-    )
-
-# A release from before one of these methods does not have its fault either.
-PATCHES = tuple(
-    Patch(owner, name, around) for owner, name, around in _FIXES if hasattr(owner, name)
-)
+upstream.megatron_read.patch(raising_refusals)

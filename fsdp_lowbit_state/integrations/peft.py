@@ -7,17 +7,18 @@ from typing import Any
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 
-from fsdp_lowbit_state import names
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, parameter_names
 
 _PREFIX = "base_model.model."
 
 
 def require_adapters(model: Any, weights: Mapping[str, Any]) -> None:
     """Refuse a full state dict that lacks a trainable weight, which the load would pass over."""
-    saved = set(map(names.canonical, weights))
-    for param, own in names.of_parameters(model).items():
-        if param.requires_grad and saved.isdisjoint(map(names.canonical, own)):
+    index = ParameterIndex.of(model)
+    saved = set(index.match(weights).values())
+    for param, own in index.keys.items():
+        if param.requires_grad and saved.isdisjoint(own):
             raise InvalidStateError(
                 f"The checkpoint lacks the adapter weight {own[0]!r}. It is of another peft "
                 "configuration, or an older accelerate saved it without this package, and then it "
@@ -34,7 +35,7 @@ def restoring_adapters(model: Any) -> Iterator[None]:
         # peft wants only the keys of a full state dict, but all ranks other than 0 would get none.
         if FSDP.get_state_dict_type(model).state_dict_type != StateDictType.FULL_STATE_DICT:
             return get()
-        return dict.fromkeys(name for own in names.of_parameters(model).values() for name in own)
+        return dict.fromkeys(name for own in parameter_names(model).values() for name in own)
 
     def load_state_dict(weights: Any, **kwargs: Any) -> Any:
         # peft does not see its own prefix through FSDP1's, and so has stripped it off.

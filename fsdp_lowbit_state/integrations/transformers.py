@@ -1,4 +1,4 @@
-"""Amends Trainer's resume for our optimizers. Under FSDP it leaves the files to accelerate."""
+"""Patches Trainer's resume for our optimizers. Under FSDP it leaves the files to accelerate."""
 
 import functools
 from collections.abc import Callable
@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from transformers import trainer
 
-from fsdp_lowbit_state.attach import is_protected
-from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import accelerate, loading, packed
+from fsdp_lowbit_state.integrations import accelerate, folders, loading
 from fsdp_lowbit_state.integrations.accelerate_fsdp import optimizer_folder
-from fsdp_lowbit_state.packed import manifest
-from fsdp_lowbit_state.patching import Patch, replaced
+from fsdp_lowbit_state.optimizer.attach import is_protected
+from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.runtime.collective import failing_together
 
 
+@upstream.load_optimizer.patch
 def _load_optimizer_and_scheduler(
     original: Callable[..., None], self: Any, checkpoint: str | None
 ) -> None:
@@ -39,7 +41,7 @@ def _load_optimizer_and_scheduler(
             trainer.load_fsdp_optimizer(
                 plugin, self.accelerator, self.optimizer, self.model, checkpoint
             )
-        elif manifest.is_in(optimizer_folder(folder)):
+        elif is_packed(optimizer_folder(folder)):
             accelerate.load_packed_optimizers([self.optimizer], [self.model], folder)
         else:
             state_dict = loading.read_file(folder / trainer.OPTIMIZER_NAME)
@@ -49,20 +51,22 @@ def _load_optimizer_and_scheduler(
         self.lr_scheduler.load_state_dict(loading.read_file(folder / trainer.SCHEDULER_NAME))
 
 
+@upstream.save_optimizer.patch
 def _save_optimizer_and_scheduler(
     original: Callable[..., None], self: Any, output_dir: str
 ) -> None:
     if not is_protected(self.optimizer) or self.is_fsdp_enabled or self.is_deepspeed_enabled:
         original(self, output_dir)
-    elif packed.is_wanted([self.optimizer]):
+    elif folders.wants_packed([self.optimizer]):
         accelerate.save_packed_optimizers([self.optimizer], [self.model], output_dir)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, trainer.SCHEDULER_NAME))
     else:
         original(self, output_dir)
-        packed.retire(optimizer_folder(output_dir))
+        folders.remove_packed(optimizer_folder(output_dir))
 
 
+@upstream.save_checkpoint.patch
 def _save_checkpoint(
     original: Callable[..., None], self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -91,16 +95,9 @@ def _together(function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         function(*args, **kwargs)
 
 
+@upstream.load_from_checkpoint.patch
 def _load_from_checkpoint(
     original: Callable[..., None], self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any
 ) -> None:
     unfinished.require_finished(Path(resume_from_checkpoint))
     original(self, resume_from_checkpoint, *args, **kwargs)
-
-
-PATCHES = (
-    Patch(trainer.Trainer, "_save_optimizer_and_scheduler", _save_optimizer_and_scheduler),
-    Patch(trainer.Trainer, "_save_checkpoint", _save_checkpoint),
-    Patch(trainer.Trainer, "_load_from_checkpoint", _load_from_checkpoint),
-    Patch(trainer.Trainer, "_load_optimizer_and_scheduler", _load_optimizer_and_scheduler),
-)

@@ -10,18 +10,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
-from fsdp_lowbit_state.files import PathLike, local_path
-from fsdp_lowbit_state.packed import background, saving, snapshot
-from fsdp_lowbit_state.packed.arguments import State
+from fsdp_lowbit_state.packed import saving
+from fsdp_lowbit_state.packed.background import BackgroundSaver, wait_for_saves
 from fsdp_lowbit_state.packed.group import CheckpointGroup, RankFailed, group_of
+from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.loading import Loader, LoadReport
-from fsdp_lowbit_state.patching import gc_paused
-from fsdp_lowbit_state.signals import signals_deferred
+from fsdp_lowbit_state.runtime.interruptions import gc_paused, signals_deferred
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.storage.local import open_storage
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Weights = Literal["all", "trainable", "none"]
+
+default_saver = BackgroundSaver()
 
 
 @signals_deferred()
@@ -53,8 +57,8 @@ def save(
         LowBitStateError: On every rank, if any fails. The previous checkpoint is then intact.
     """
     group = _begin(path, process_group)
-    state = functools.partial(State.of, model, optimizer, extra, per_rank, weights, group.ranks)
-    _write(path, group, lambda: saving.collect(local_path(path), state()))
+    state = functools.partial(Arguments.of, model, optimizer, extra, per_rank, weights, group.ranks)
+    _write(path, group, lambda: saving.collect(open_storage(path), state()))
 
 
 @signals_deferred()
@@ -73,22 +77,23 @@ def async_save(
 
     The next save or load waits for this one, and raises its error unless the future has.
     """
+    upstream.BACKGROUND.require()
     group = _begin(path, process_group)
     # An error waits in here for the background thread, which takes it to the other ranks.
     copied: concurrent.futures.Future[saving.Contents] = concurrent.futures.Future()
     write = functools.partial(_write, path, group, copied.result)
     try:
-        state = State.of(model, optimizer, extra, per_rank, weights, group.ranks)
-        contents = saving.collect(local_path(path).absolute(), state)
-        snapshot.take([record for _, record in contents.records])
+        state = Arguments.of(model, optimizer, extra, per_rank, weights, group.ranks)
+        contents = saving.collect(open_storage(path, absolute=True), state)
+        default_saver.snapshot.take([record for _, record in contents.records])
         copied.set_result(contents)
     except Exception as error:
         copied.set_exception(error)
     except BaseException as interruption:
         copied.set_exception(CheckpointError(f"It was interrupted by {interruption!r}."))
-        background.start(group, write).was_seen = True
+        default_saver.start(group, write).was_seen = True
         raise
-    return background.start(group, write)
+    return default_saver.start(group, write)
 
 
 @signals_deferred()
@@ -113,7 +118,7 @@ def load(
             whether anything has been overwritten.
     """
     group = _begin(path, process_group)
-    state = functools.partial(State.of, model, optimizer, extra, per_rank, weights, group.ranks)
+    state = functools.partial(Arguments.of, model, optimizer, extra, per_rank, weights, group.ranks)
     loader = Loader(path, state, group.rank, len(group.ranks))
     try:
         with _naming("load", path):
@@ -129,10 +134,11 @@ def load(
 
 
 def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> CheckpointGroup:
-    background.wait()  # making a group is not safe beside a thread that uses one
+    upstream.PACKED.require()
+    wait_for_saves()  # making a group is not safe beside a thread that uses one
     with _naming("open", path):
         group = group_of(process_group)
-        background.finish(group)
+        default_saver.finish(group)
         group.connect()
     return group
 

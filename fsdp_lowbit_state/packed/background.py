@@ -1,4 +1,4 @@
-"""The one save that may be in flight."""
+"""Runs one save at a time in the background, and makes sure that its error is not missed."""
 
 import atexit
 import concurrent.futures
@@ -6,14 +6,15 @@ import contextlib
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Callable
+from typing import Any, ClassVar
 
-import torch.distributed as dist
-
+from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.packed import threads
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.patching import Patch
+from fsdp_lowbit_state.packed.snapshot import Snapshot
+from fsdp_lowbit_state.runtime import threads
 
 _logger = logging.getLogger(__name__)
 
@@ -50,45 +51,53 @@ class _Save(concurrent.futures.Future[None]):
         return error
 
 
-_in_flight: _Save | None = None
+class BackgroundSaver:
+    """Owns the save in flight, and the host memory that holds its copy of the state."""
+
+    instances: ClassVar[weakref.WeakSet["BackgroundSaver"]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self._in_flight: _Save | None = None
+        self.instances.add(self)
+
+    def start(self, group: CheckpointGroup, work: Callable[[], None]) -> _Save:
+        upstream.BACKGROUND.install()
+        self._in_flight = _Save(group, work)
+        return self._in_flight
+
+    def wait(self) -> None:
+        concurrent.futures.wait([self._in_flight] if self._in_flight else [])
+
+    def finish(self, group: CheckpointGroup | None = None) -> None:
+        """Wait for the save in flight. If it failed and a rank has not seen that, raise on all."""
+        self.wait()
+        save, self._in_flight = self._in_flight, None
+        if save is None or save.error is None:
+            return
+        with save.group.failing_together() if save.group is group else contextlib.nullcontext():
+            if not save.was_seen:
+                raise CheckpointError(
+                    f"The previous async_save failed: {save.error}"
+                ) from save.error
 
 
-def start(group: CheckpointGroup, work: Callable[[], None]) -> _Save:
-    global _in_flight
-    _BEFORE_DESTROYING.apply()
-    _in_flight = _Save(group, work)
-    return _in_flight
+def wait_for_saves() -> None:
+    for saver in BackgroundSaver.instances:
+        saver.wait()
 
 
-def wait() -> None:
-    if _in_flight is not None:
-        concurrent.futures.wait([_in_flight])
-
-
-def finish(group: CheckpointGroup | None = None) -> None:
-    """Wait for the save in flight. If it failed and a rank has not seen that, raise on all."""
-    global _in_flight
-    wait()
-    save, _in_flight = _in_flight, None
-    if save is None or save.error is None:
-        return
-    with save.group.failing_together() if save.group is group else contextlib.nullcontext():
-        if not save.was_seen:
-            raise CheckpointError(f"The previous async_save failed: {save.error}") from save.error
-
-
-def _wait_and_shut_down(original: Callable[..., None], group: dist.ProcessGroup) -> None:
-    wait()  # or `destroy_process_group` would take the group from under a program's last save
-    original(group)
-
-
-_BEFORE_DESTROYING = Patch(dist.ProcessGroup, "shutdown", _wait_and_shut_down)
+@upstream.shut_down_group.patch
+def _wait_and_shut_down(original: Callable[..., None], *args: Any) -> None:
+    wait_for_saves()  # a program's last save may still need the group
+    original(*args)
 
 
 @atexit.register
 def _at_exit() -> None:
     try:
-        finish()
+        for saver in BackgroundSaver.instances:
+            saver.finish()
     except CheckpointError as error:
         print(f"CheckpointError: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()

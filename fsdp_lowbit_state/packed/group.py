@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_lowbit_state.collective import ErrorBarrier, timeout_of
+from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
-from fsdp_lowbit_state.patching import replaced
+from fsdp_lowbit_state.runtime.collective import ErrorBarrier, timeout_of
 
 Result = TypeVar("Result")
 Decision = TypeVar("Decision")
@@ -74,7 +74,7 @@ class CheckpointGroup:
             replaced(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name),
         ):
             try:
-                gloo = dist.new_group(
+                gloo: Any = dist.new_group(
                     self.ranks, self._timeout, "gloo", use_local_synchronization=True
                 )
             except RuntimeError as error:
@@ -82,14 +82,15 @@ class CheckpointGroup:
                     "The ranks cannot connect over gloo. Set GLOO_SOCKET_IFNAME to a network "
                     f"interface on which the hosts reach each other, such as eth0. It said: {error}"
                 ) from error
-        dist.distributed_c10d._set_pg_timeout(IO_TIMEOUT, gloo)
+        gloo.set_timeout(IO_TIMEOUT)
         self._gloo = gloo
 
     def disconnect(self) -> None:
         """End the gloo group and its threads, unless the program has destroyed it already."""
         gloo, self._gloo = self._gloo, None
-        if gloo in dist.distributed_c10d._world.pg_map:
-            dist.destroy_process_group(gloo)
+        if gloo is not None and dist.is_initialized():
+            with contextlib.suppress(ValueError):
+                dist.destroy_process_group(gloo)
 
     def agree(
         self, work: Callable[[], Result], decide: Callable[[list[Result]], Decision]

@@ -13,17 +13,22 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from fsdp_lowbit_state import param_groups
 from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
-from fsdp_lowbit_state.files import PathLike, local_path
-from fsdp_lowbit_state.moments import Moment, PlainMoment
-from fsdp_lowbit_state.packed import optimizers, replicas, stored, threads, transfer, values
-from fsdp_lowbit_state.packed.arguments import State
+from fsdp_lowbit_state.packed.format import values
+from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
+from fsdp_lowbit_state.packed.format.reader import Checkpoint, leading_record
+from fsdp_lowbit_state.packed.format.records import VALUES
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.manifest import MODEL, full_name
-from fsdp_lowbit_state.packed.matching import Matcher
-from fsdp_lowbit_state.packed.records import VALUES
-from fsdp_lowbit_state.packed.transfer import Wanted
+from fsdp_lowbit_state.packed.live import filling, optimizers, replicas
+from fsdp_lowbit_state.packed.live.arguments import Arguments
+from fsdp_lowbit_state.packed.live.filling import Wanted
+from fsdp_lowbit_state.packed.live.matching import Matcher
+from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.schema import param_groups
+from fsdp_lowbit_state.schema.algorithms import Kind
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.storage.local import open_storage
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +88,7 @@ class _Fill(NamedTuple):
     field: str
     target: Moment
     dtype: torch.dtype
-    keep_positive: bool = False
+    kind: Kind = Kind.MOMENT
 
 
 class Loader:
@@ -94,7 +99,7 @@ class Loader:
     """
 
     def __init__(
-        self, path: PathLike, get_state: Callable[[], State], rank: int, world_size: int
+        self, path: PathLike, get_state: Callable[[], Arguments], rank: int, world_size: int
     ) -> None:
         self._path, self._get_state = path, get_state
         self._rank, self._world_size = rank, world_size
@@ -111,25 +116,25 @@ class Loader:
 
     def plan(self) -> Claim:
         self._state = self._get_state()
-        self._checkpoint = stored.Checkpoint(local_path(self._path))
+        self._checkpoint = Checkpoint(open_storage(self._path))
         self._manifest = saved = self._checkpoint.manifest
         self._keys = [(section, name) for section, own in saved.sections.items() for name in own]
-        self._accesses = optimizers.accesses_to(self._state.optimizers)
-        for access in self._accesses:
-            optimizers.require_no_load_pre_hooks(access.optimizer)
+        self._adapters = optimizers.adapters_of(self._state.optimizers)
+        for adapter in self._adapters:
+            optimizers.require_no_load_pre_hooks(adapter.optimizer)
         match = self._match(self._rank if saved.world_size == self._world_size else None)
         claims = numpy.packbits(numpy.array([key in match.claimed for key in self._keys], bool))
-        wants = (bool(self._weights), bool(self._accesses))
+        wants = (bool(self._weights), bool(self._adapters))
         return Claim(saved.committed_ns, claims, *wants, match.has_own_versions())
 
     def _match(self, saved_rank: int | None) -> Matcher:
         """Find the stored pieces of all that this rank holds. See Note [Replicas that differ]."""
-        state, match = self._state, Matcher(self._checkpoint, saved_rank)
+        state, match = self._state, Matcher(self._checkpoint, self._state.inventory, saved_rank)
         self._weights = match.weights(state)
-        trained = list(optimizers.trained(self._accesses, state.inventory))
-        match.number(self._accesses, trained)
-        self._states = [(item, *match.state(item)) for item in trained]
-        self._settings = match.settings(self._accesses, trained)
+        items = list(optimizers.optimizer_shards(self._adapters, state.inventory))
+        match.match_by_order(self._adapters, items)
+        self._states = [(item, *match.state(item)) for item in items]
+        self._settings = match.settings(self._adapters, items)
         self._objects, self._skipped = match.objects(state, self._rank, self._world_size)
         return match
 
@@ -148,12 +153,14 @@ class Loader:
             (section, name)
             for (section, name), claimed in zip(self._keys, is_claimed, strict=False)
             if not claimed and (wants_weights if section == MODEL else wants_state)
-            if section == MODEL or stored.newest(self._checkpoint.first_piece(section, name))
+            if section == MODEL
+            or leading_record(self._checkpoint.select_first_element(section, name))
         ]
         if lost:
             raise InvalidStateError(
                 f"No rank has a place for {len(lost)} of the saved tensors, such as {lost[0][1]!r} "
-                f"of the {lost[0][0]!r}. Build the model and the optimizers as they were saved."
+                f"of the {lost[0][0]!r}. Pass every part of the model, and every optimizer and "
+                "parameter group, that the save was given."
             )
         return all(claim.has_own_versions for claim in claims)
 
@@ -169,12 +176,12 @@ class Loader:
     def _load(self) -> None:
         state, found = self._state, self._objects
         self._fill([fill for fill in self._allocate() if fill.wanted])
-        for access, settings in self._settings.items():
-            param_groups.update(access.optimizer.param_groups, settings)
+        for adapter, settings in self._settings.items():
+            param_groups.update(adapter.optimizer.param_groups, settings)
         if self._weights:
             state.inventory.restore_module_state(found["module"], self._weights)
-        for access in self._accesses:
-            optimizers.run_load_post_hooks(access.optimizer)
+        for adapter in self._adapters:
+            optimizers.run_load_post_hooks(adapter.optimizer)
         for kind in ("extra", "per_rank"):
             for name, target in state.objects[kind].items():
                 if values.is_stateful(target) and name in found[kind]:
@@ -184,22 +191,23 @@ class Loader:
             state.inventory.mark_trained(
                 shard
                 for shard, wanted in self._weights.items()
-                if any(entries[part.name].is_trained for part in wanted)
+                if any(entries[part.name].is_trained for _, part in wanted)
             )
 
     def _allocate(self) -> Iterator[_Fill]:
         for shard, wanted in self._weights.items():
             if wanted:
-                dtype = wanted[0].pieces[0].record.fields[VALUES].dtype
+                dtype = wanted[0].selection.stored[0].record.fields[VALUES].dtype
                 yield _Fill(MODEL, wanted, VALUES, PlainMoment(shard.tensor), dtype)
         for item, wanted, record in self._states:
             if record is None:
-                item.access.clear(item.slot)
+                item.adapter.reset_state(item.slot)
                 continue
-            dtypes = {name: moment.dtype for name, moment in record.fields.items()}
-            for name, moment in item.access.allocate(item.slot, record.scalars, dtypes).items():
-                is_second = name in item.access.algorithm.second_moments
-                yield _Fill(item.section, wanted, name, moment, dtypes[name], is_second)
+            dtypes, algorithm = record.dtypes, item.adapter.algorithm
+            for name, moment in item.adapter.prepare_load(
+                item.slot, record.scalars, dtypes
+            ).items():
+                yield _Fill(item.section, wanted, name, moment, dtypes[name], algorithm.kind(name))
                 self._state_elements += moment.shape.numel()
                 if moment.is_low_bit:
                     self._low_bit_elements += moment.shape.numel()
@@ -208,14 +216,14 @@ class Loader:
         self._state.inventory.synchronize()
         self._errors: dict[tuple[str, str], float] = {}
         # The copies go first, since a master that is converted may be a view of the weights.
-        copies = [transfer.raw_copies(fill.wanted, fill.field, fill.target) for fill in fills]
+        copies = [filling.raw_copies(fill.wanted, fill.field, fill.target) for fill in fills]
         threads.run_all([task for tasks in copies for task in tasks or ()], threads.CORES)
         for fill, tasks in zip(fills, copies, strict=True):
-            section, wanted, name, target, dtype, keep_positive = fill
+            section, wanted, name, target, dtype, kind = fill
             error = 0.0
             if tasks is None:  # one at a time, which bounds the memory that they take
-                error = transfer.convert(wanted, name, target, dtype, keep_positive=keep_positive)
-            for key in ((section, part.name) for part in wanted):
+                error = filling.convert(wanted, name, kind, target, dtype)
+            for key in ((section, part.name) for _, part in wanted):
                 self._errors[key] = max(self._errors.get(key, 0), error)
 
     def _report(self, group: CheckpointGroup, has_own_versions: bool) -> LoadReport:

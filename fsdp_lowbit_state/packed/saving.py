@@ -7,33 +7,26 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.files import locked
-from fsdp_lowbit_state.moments import Moment, PlainMoment
-from fsdp_lowbit_state.packed import (
-    catalog,
-    datafile,
-    manifest,
-    optimizers,
-    planning,
-    records,
-    replicas,
-    threads,
-    values,
-)
-from fsdp_lowbit_state.packed.arguments import State
-from fsdp_lowbit_state.packed.datafile import FileInfo
+from fsdp_lowbit_state.packed import catalog
+from fsdp_lowbit_state.packed.format import records, values, writer
+from fsdp_lowbit_state.packed.format.datafile import FileInfo
+from fsdp_lowbit_state.packed.format.manifest import MODEL, Group, Manifest, full_name
+from fsdp_lowbit_state.packed.format.records import Record
+from fsdp_lowbit_state.packed.format.writer import PlannedFile, Transaction
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.layout import numel
-from fsdp_lowbit_state.packed.manifest import MODEL, Group, Manifest, full_name
-from fsdp_lowbit_state.packed.planning import Description, Held
-from fsdp_lowbit_state.packed.records import Record
+from fsdp_lowbit_state.packed.live import optimizers, planning, replicas
+from fsdp_lowbit_state.packed.live.arguments import Arguments
+from fsdp_lowbit_state.packed.live.planning import Description, Held
+from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.storage.protocol import Storage
+from fsdp_lowbit_state.tensors.layout import numel
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment
 
 _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")
 
@@ -42,7 +35,7 @@ _LIBRARIES = ("fsdp_lowbit_state", "torch", "torchao", "bitsandbytes")
 class Contents:
     """All that this rank could write, and where."""
 
-    folder: Path
+    storage: Storage
     description: Description
     records: list[tuple[Held, Record]]
     objects: dict[str, Tensor]
@@ -50,7 +43,7 @@ class Contents:
 
 
 @torch.no_grad()
-def collect(folder: Path, state: State) -> Contents:
+def collect(storage: Storage, state: Arguments) -> Contents:
     """Point at the live state, without copying it."""
     sections: dict[str, list[Held]] = defaultdict(list)
     found = []
@@ -66,20 +59,19 @@ def collect(folder: Path, state: State) -> Contents:
         held = Held(shard, is_trained=shard in state.trained)
         add(MODEL, held, {}, {records.VALUES: PlainMoment(shard.tensor)})
 
-    accesses = optimizers.accesses_to(state.optimizers)
+    adapters = optimizers.adapters_of(state.optimizers)
     groups: list[Group] = []
     first_group = {}
-    for index, access in enumerate(accesses):
-        optimizers.run_save_hooks(access.optimizer)
-        first_group[access] = len(groups)
-        groups += access.groups(index)
-    for item in optimizers.trained(accesses, state.inventory):
-        has_state = item.access.optimizer.state.get(item.slot.param)
-        group = first_group[item.access] + item.slot.group_index
+    for index, adapter in enumerate(adapters):
+        optimizers.run_save_hooks(adapter.optimizer)
+        first_group[adapter] = len(groups)
+        groups += optimizers.describe_groups(adapter, index)
+    for section, adapter, slot, shard in optimizers.optimizer_shards(adapters, state.inventory):
+        has_state = adapter.state(slot)
         # Under FSDP1 it is usual for a rank to have no element of a parameter, and so no state.
-        is_idle = not has_state and (len(item.shard.ranks) == 1 or item.shard.is_dtensor)
-        exported = item.access.export(item.slot) if has_state else ({}, {})
-        add(item.section, Held(item.shard, group, is_idle), *exported)
+        is_idle = not has_state and (len(shard.ranks) == 1 or shard.is_dtensor)
+        held = Held(shard, first_group[adapter] + slot.group_index, is_idle)
+        add(section, held, *(adapter.export_state(slot) if has_state else ({}, {})))
 
     objects = {
         f"{kind}/{key}": values.to_bytes(key, value)
@@ -99,7 +91,7 @@ def collect(folder: Path, state: State) -> Contents:
     if state.continues_a_run:
         state.inventory.mark_trained(state.trained)
     state.inventory.synchronize()
-    return Contents(folder, description, found, objects, diverged)
+    return Contents(storage, description, found, objects, diverged)
 
 
 class Plan(NamedTuple):
@@ -118,9 +110,7 @@ class Written(NamedTuple):
 
 
 class Saver:
-    """Writes data under fresh names, and then replaces the manifest.
-
-    Until that rename the folder holds the previous checkpoint, whatever happens.
+    """One rank's part in a save.
 
     Args:
         get_contents: Is called in the first step, so that its error reaches every rank.
@@ -128,8 +118,7 @@ class Saver:
 
     def __init__(self, get_contents: Callable[[], Contents], rank: int, world_size: int) -> None:
         self._get_contents, self._rank, self._world_size = get_contents, rank, world_size
-        self._uncommitted: str | None = None  # on the first rank, the generation being written
-        self._lock = contextlib.ExitStack()
+        self._transaction: Transaction | None = None  # on the first rank
 
     def run(self, group: CheckpointGroup) -> None:
         with contextlib.closing(self):
@@ -138,9 +127,9 @@ class Saver:
 
     def describe(self) -> Description:
         self._contents = contents = self._get_contents()
-        self._folder = contents.folder
+        self._storage = contents.storage
         digests = replicas.digests(contents.records, contents.objects, self._world_size)
-        return contents.description._replace(digests=digests, folder_name=self._folder.name)
+        return contents.description._replace(digests=digests, folder_name=self._storage.path.name)
 
     def plan(self, descriptions: Sequence[Description]) -> Plan:
         """On the first rank, decide who writes what, and make the folder ready."""
@@ -150,16 +139,8 @@ class Saver:
                 "have all make the same calls in the same order."
             )
         new = planning.merge(descriptions, replicas.differences(descriptions))
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if (self._folder / manifest.NAME).exists() and not manifest.is_in(self._folder):
-            raise CheckpointError(
-                f"{str(self._folder)!r} has someone else's {manifest.NAME}. Save to another folder."
-            )
-        # Two saves to one folder would each take the other's files for leftovers.
-        self._lock.enter_context(locked(self._folder))
-        self._previous = self._remove_leftovers()
-        self._uncommitted = manifest.new_generation()
-        return Plan(planning.pack(new), self._uncommitted)
+        self._transaction = Transaction(self._storage)
+        return Plan(planning.pack(new), self._transaction.generation)
 
     def select(self, plan: Plan) -> tuple[dict[Record, Held], Counter[str]]:
         """The records that this rank writes, and how many elements of each section it owns."""
@@ -188,23 +169,19 @@ class Saver:
             or key.startswith("per_rank/")
             or key in self._new.differing
         }
-        # On every rank, since NFS remembers that a folder was missing.
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._storage.create()  # on every rank, since NFS remembers that a folder was missing
 
-        def write_file(index: int, part: list[Record]) -> tuple[FileInfo, str | None]:
-            arrays = {key: array for record in part for key, array in record.arrays.items()}
-            path = self._folder / manifest.file_name(plan.generation, self._rank, index)
-            name = _first_diverged(
+        def write_file(file: PlannedFile) -> tuple[FileInfo, str | None]:
+            diverged = _first_diverged(
                 (record.section, next(iter(record.starts)), array)
-                for record in part
+                for record in file.records
                 if record.section != MODEL or _can_diverge(selected[record])
                 for array in record.arrays.values()
             )
-            arrays |= {} if index else objects
-            return datafile.write(path, arrays, records.metadata(part)), name
+            return file.write(self._storage), diverged
 
-        parts = threads.deal({record: record.nbytes for record in selected})
-        tasks = [functools.partial(write_file, i, part) for i, part in enumerate(parts)]
+        files = writer.plan_files(plan.generation, self._rank, selected, objects)
+        tasks = [functools.partial(write_file, file) for file in files]
         results = threads.run_all(tasks) if selected or objects else []
         diverged = next((name for _, name in results if name), self._contents.diverged)
         return Written([info for info, _ in results], elements, diverged)
@@ -216,49 +193,30 @@ class Saver:
             new.files.append(result.files)
             new.diverged = new.diverged or result.diverged
             elements += result.elements
-        self._check_is_whole(new, elements)
-        if new.diverged and self._previous and not self._previous.diverged:
+        _check_is_whole(new, elements)
+        assert self._transaction is not None
+        if new.diverged and (previous := self._transaction.previous) and not previous.diverged:
             raise CheckpointError(
                 f"The run has diverged: {new.diverged!r} holds NaN or infinity. That would replace "
                 "the good checkpoint in this folder. To keep it too, save it to another folder."
             )
         in_use = (name for name in _LIBRARIES if name in sys.modules)
         new.versions = {name: str(sys.modules[name].__version__) for name in in_use}
-        new.committed_ns = catalog.next_commit_time(self._folder)
-        assert self._uncommitted is not None
-        manifest.commit(new, self._folder, self._uncommitted)
-        self._uncommitted = None
-        manifest.remove_unlisted(self._folder, new)
+        new.committed_ns = catalog.next_commit_time(self._storage)
+        self._transaction.commit(new)
 
     def close(self) -> None:
-        """Let other jobs in, having given back the space that a failed save has taken."""
-        with self._lock:
-            if self._uncommitted is not None:
-                self._remove_leftovers()
+        if self._transaction is not None:
+            self._transaction.close()
 
-    def _check_is_whole(self, new: Manifest, written: Mapping[str, int]) -> None:
-        for section, entries in new.sections.items():
-            if written[section] != (total := sum(math.prod(e.shape) for e in entries.values())):
-                raise CheckpointError(
-                    f"The ranks hold {written[section]} of the {total} elements of the {section}. "
-                    "Every rank that has a shard of a tensor must pass it."
-                )
-        for info in (info for files in new.files for info in files):
-            if not (self._folder / info.name).exists():
-                raise CheckpointError(
-                    f"Rank 0 cannot see {info.name!r} in {str(self._folder)!r}. All ranks must "
-                    "save to one folder, on a file system that they share, and no other job may."
-                )
 
-    def _remove_leftovers(self) -> Manifest | None:
-        """Remove what the manifest on the disk does not name, and return that manifest."""
-        try:
-            has_manifest = (self._folder / manifest.NAME).exists()
-            current = manifest.read(self._folder) if has_manifest else None
-        except CheckpointError:  # so we cannot know which files it needs
-            return None
-        manifest.remove_unlisted(self._folder, current or Manifest(0))
-        return current
+def _check_is_whole(new: Manifest, written: Mapping[str, int]) -> None:
+    for section, entries in new.sections.items():
+        if written[section] != (total := sum(math.prod(x.shape) for x in entries.values())):
+            raise CheckpointError(
+                f"The ranks hold {written[section]} of the {total} elements of the {section}. "
+                "Every rank that has a shard of a tensor must pass it."
+            )
 
 
 def _can_diverge(held: Held) -> bool:

@@ -10,38 +10,43 @@ import numpy
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.packed import devices
-from fsdp_lowbit_state.packed.records import Record
+from fsdp_lowbit_state.packed.format.records import Record
+from fsdp_lowbit_state.runtime import devices
 
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18  # Python's mmap module has no name for it
-_buffer: Tensor | None = None
 
 
-def take(records: Sequence[Record]) -> None:
-    """Make the records point at copies. The previous snapshot must no longer be in use."""
-    arrays = [(record.arrays, key, x) for record in records for key, x in record.arrays.items()]
-    sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for _, _, x in arrays)
-    starts = list(itertools.accumulate(sizes, initial=0))
-    accelerators = {x.device for _, _, x in arrays if not x.is_cpu}
-    is_pinned = any(map(devices.can_pin_in_place, accelerators))
-    buffer = _reserve(starts[-1], pinned=is_pinned)
-    for (holder, key, live), start in zip(arrays, starts, strict=False):
-        copy = buffer[start : start + live.nbytes].view(live.dtype).view(live.shape)
-        holder[key] = copy.copy_(live, non_blocking=is_pinned)
-    for device in accelerators:
-        torch.accelerator.synchronize(device)
+class Snapshot:
+    def __init__(self) -> None:
+        self.buffer: Tensor | None = None
 
+    def take(self, records: Sequence[Record]) -> None:
+        """Make the records point at copies. The previous copies must no longer be in use."""
+        arrays = [(record.arrays, k, x) for record in records for k, x in record.arrays.items()]
+        sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for _, _, x in arrays)
+        starts = list(itertools.accumulate(sizes, initial=0))
+        accelerators = {x.device for _, _, x in arrays if not x.is_cpu}
+        is_pinned = any(map(devices.can_pin_in_place, accelerators))
+        buffer = self._reserve(starts[-1], pinned=is_pinned)
+        for (holder, key, live), start in zip(arrays, starts, strict=False):
+            copy = buffer[start : start + live.nbytes].view(live.dtype).view(live.shape)
+            holder[key] = copy.copy_(live, non_blocking=is_pinned)
+        for device in accelerators:
+            torch.accelerator.synchronize(device)
 
-def _reserve(size: int, *, pinned: bool) -> Tensor:
-    global _buffer
-    if _buffer is None or len(_buffer) < size or (pinned and not _buffer.is_pinned()):
-        _buffer = None  # before the new one is made
-        memory = _allocate(max(size, _ALIGNMENT))
-        if pinned:
-            devices.pin_in_place(memory)
-        _buffer = torch.from_numpy(memory)
-    return _buffer
+    def _reserve(self, size: int, *, pinned: bool) -> Tensor:
+        if (
+            self.buffer is None
+            or len(self.buffer) < size
+            or (pinned and not self.buffer.is_pinned())
+        ):
+            self.buffer = None  # free the old buffer before allocating the new one
+            memory = _allocate(max(size, _ALIGNMENT))
+            if pinned:
+                devices.pin_in_place(memory)
+            self.buffer = torch.from_numpy(memory)
+        return self.buffer
 
 
 def _allocate(size: int) -> numpy.ndarray:

@@ -6,8 +6,9 @@ from typing import Any
 from tqdm import tqdm
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 NO_NAMES = (
     "The parameters have numbers and no names, so they keep their order: the optimizer that loads "
@@ -30,7 +31,7 @@ def notes(source: Source) -> list[str]:
 def refuse(source: Source, problems: Iterable[Problem]) -> None:
     """Raise if the state cannot be had, or is not to be trusted."""
     errors = [problem for problem in problems if problem.is_error]
-    if found := [source.obstacle] if source.obstacle else errors:
+    if found := [source.conversion_blocker] if source.conversion_blocker else errors:
         raise CheckpointError(f"Cannot use {str(source.path)!r}. " + " ".join(map(str, found)))
 
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
-from fsdp_lowbit_state import names
-from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Name, Parameter, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
-from fsdp_lowbit_state.moments import norm_of
-from fsdp_lowbit_state.packed import threads
-from fsdp_lowbit_state.patching import gc_paused
+from fsdp_lowbit_state.formats.newest import open_checkpoint
+from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, thread_count
+from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.runtime.interruptions import gc_paused
+from fsdp_lowbit_state.schema.names import NameIndex
+from fsdp_lowbit_state.schema.rules import Name
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.tensors.moments import norm_of
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 from fsdp_lowbit_state.tools import common, structure
 
 
@@ -125,7 +126,7 @@ def _pairs(
     own, other = first.parameters, second.parameters
     partner: dict[Name, Name] = dict(zip(own, other, strict=False))
     if is_named:
-        partner = dict(names.match([*map(str, own)], [*map(str, other)]).items())
+        partner = dict(NameIndex(map(str, other)).match(own).items())
     pairs: list[tuple[Name, Parameter | None, Parameter | None]] = []
     unpaired = dict(other)
     for name, parameter in own.items():

@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.files import PathLike, local_path
-from fsdp_lowbit_state.formats import packed_writer, torch_writer, trees
-from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Key, Problem, Source, dotted
-from fsdp_lowbit_state.patching import gc_paused
+from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.newest import open_checkpoint
+from fsdp_lowbit_state.formats.source import Key, Source, dotted
+from fsdp_lowbit_state.formats.writers import packed_writer, torch_writer
+from fsdp_lowbit_state.packed.format import writer
+from fsdp_lowbit_state.runtime.interruptions import gc_paused
+from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.storage import staging
+from fsdp_lowbit_state.storage.files import PathLike, local_path
+from fsdp_lowbit_state.storage.local import open_storage
 from fsdp_lowbit_state.tools import common, placing, structure, verification
 
 Target = Literal["torch", "dcp", "packed"]
@@ -78,18 +83,18 @@ def convert(
     notes = common.notes(saved)
     problems += of_order
     tensors = [*saved.moments(), *saved.weight_tensors().values()]
-    with placing.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
+    with staging.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
         if to == "torch":
             torch_writer.write(staged, saved.optimizers[0], bar.update)
         elif to == "dcp":
-            from fsdp_lowbit_state.formats import dcp_writer  # importing DCP takes a second
+            from fsdp_lowbit_state.formats.writers import dcp_writer  # importing DCP takes a second
 
             dcp_writer.write(staged, saved, bar.update)
             notes += dcp_writer.notes(saved)
         elif is_copy:
-            packed_writer.copy(staged, saved)
+            writer.copy(open_storage(saved.path), open_storage(staged))
         else:
-            packed_writer.write(staged, saved, bar.update)
+            packed_writer.write(open_storage(staged), saved, bar.update)
             notes += [] if saved.weights else ['It has no weights: load it with weights="none".']
         size = sum(path.stat().st_size for path in (staged, *staged.glob("*")) if path.is_file())
         placing.check(target, saved, overwrite)

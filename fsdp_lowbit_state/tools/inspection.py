@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fsdp_lowbit_state.files import PathLike
-from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import Problem, SavedOptimizer, dotted
-from fsdp_lowbit_state.formats.tensors import Precision, SavedTensor
-from fsdp_lowbit_state.packed import layout
-from fsdp_lowbit_state.patching import gc_paused
+from fsdp_lowbit_state.formats.newest import open_checkpoint
+from fsdp_lowbit_state.formats.source import SavedOptimizer, dotted
+from fsdp_lowbit_state.runtime.interruptions import gc_paused
+from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.tensors import layout
+from fsdp_lowbit_state.tensors.saved_tensor import Precision, SavedTensor
 from fsdp_lowbit_state.tools import common, structure
 
 

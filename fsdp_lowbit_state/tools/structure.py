@@ -1,13 +1,15 @@
 """The problems of a checkpoint that show in its metadata."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from fsdp_lowbit_state import names
-from fsdp_lowbit_state.algorithms import MASTER
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.optimizer_state import ONE_RANK
-from fsdp_lowbit_state.formats.source import EARLIER, Name, Problem, SavedOptimizer, Source
+from fsdp_lowbit_state.formats.readers.optimizer_state import ONE_RANK
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.schema import rules
+from fsdp_lowbit_state.schema.names import NameIndex
+from fsdp_lowbit_state.schema.rules import EARLIER, Name, Problem
 
 _MAYBE_ONE_RANK = Problem(
     "Every moment is one-dimensional, as when only one rank's shards of FSDP1 are saved",
@@ -32,7 +34,7 @@ _NO_STATE = Problem(
 
 
 def problems(source: Source) -> list[Problem]:
-    found = [*source.problems, *([source.obstacle] if source.obstacle else [])]
+    found = [*source.problems, *([source.conversion_blocker] if source.conversion_blocker else [])]
     for optimizer in source.optimizers:
         found += _incomplete(optimizer)
         if optimizer.algorithm and not source.has_buckets and "packed" not in source.format:
@@ -54,7 +56,7 @@ def problems_of_order(source: Source, optimizer: SavedOptimizer) -> list[Problem
     # safetensors files do not keep the model's order.
     is_sorted = any(path.suffix == ".safetensors" for path in source.files)
     weights = [] if is_sorted else list(source.weights)
-    weight_of = names.match([str(name) for name in optimizer.parameters], weights)
+    weight_of = NameIndex(weights).match(optimizer.parameters)
     if not all(name in weight_of for group in listed for name in group):
         return [_MAYBE_OTHER_ORDER]
     place = {name: index for index, name in enumerate(weights)}
@@ -82,13 +84,17 @@ def _incomplete(optimizer: SavedOptimizer) -> Iterator[Problem]:
     for group in optimizer.groups:
         for name in group["params"]:
             parameter = optimizer.parameters[name]
+            for field, moment in parameter.moments.items() if algorithm is None else ():
+                doubts = rules.check_not_quantized(field, moment.dtype)
+                yield from (dataclasses.replace(x, where=(name,), is_error=False) for x in doubts)
             if algorithm is None or not (parameter.moments or parameter.step):
                 continue
             for field, moment in parameter.moments.items():
                 if not (moment.dtype.is_floating_point or moment.dtype.is_complex):
                     yield Problem(f"{field!r} holds codes without their scales", EARLIER, (name,))
-            for field in {*algorithm.moment_names(group)} - {*parameter.moments, MASTER}:
-                yield Problem(f"{field!r} is missing", EARLIER, (name,))
+            yield from (
+                x.about(name) for x in rules.check_fields(algorithm, group, parameter.moments)
+            )
             if parameter.step is None and algorithm.counts_steps and "momentum" not in group:
                 yield Problem("The step is missing", EARLIER, (name,))
             if len({moment.shape for moment in parameter.moments.values()}) > 1:

@@ -2,26 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from fsdp_lowbit_state import algorithms
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
-from fsdp_lowbit_state.files import PathLike
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.finding import open_checkpoint
-from fsdp_lowbit_state.formats.source import EARLIER, Problem, SavedOptimizer, Source
-from fsdp_lowbit_state.formats.tensors import SavedTensor, thread_count
-from fsdp_lowbit_state.packed import threads
-from fsdp_lowbit_state.patching import gc_paused
+from fsdp_lowbit_state.formats.newest import open_checkpoint
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, thread_count
+from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.runtime.interruptions import gc_paused
+from fsdp_lowbit_state.schema import algorithms, rules
+from fsdp_lowbit_state.schema.algorithms import Kind
+from fsdp_lowbit_state.schema.rules import EARLIER, Problem
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.tensors.moments import ValueRange
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 from fsdp_lowbit_state.tools import common, structure
 
 _DAMAGED = "Copy it again if this is a copy, or else resume from an earlier checkpoint."
-_DIVERGED = "The run had diverged, or the file is damaged. Resume from an earlier checkpoint."
-_BAD_WEIGHTS = Problem("Weights hold NaN or infinity", _DIVERGED)
+_BAD_WEIGHTS = Problem("Weights hold NaN or infinity", rules.DIVERGED)
 _IDENTICAL = Problem(
     "Both moments are identical, so one has overwritten the other",
     "FSDP1 does this when it offloads a full state dict of parameters that are on the CPU: use "
@@ -45,11 +46,6 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.ok
-
-
-class _Range(NamedTuple):
-    low: float = math.inf
-    high: float = -math.inf
 
 
 @gc_paused()
@@ -77,7 +73,7 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     found = structure.problems(source)
     rest = trees.tensors([source.weights, *source.others.values()])
     tensors = dict.fromkeys([*source.moments(), *rest])
-    ranges: dict[SavedTensor, _Range] = {}
+    ranges: dict[SavedTensor, ValueRange] = {}
 
     def attempt(check: Callable[[], object]) -> None:
         try:
@@ -86,7 +82,7 @@ def problems(source: Source, progress: bool) -> list[Problem]:
             found.append(_damage(error))
 
     def scan(tensor: SavedTensor) -> None:
-        ranges[tensor] = _range(tensor, bar.update)
+        ranges[tensor] = ValueRange.of(_counted(tensor.chunks(), bar.update))
 
     with common.progress_bar("verifying", tensors, progress) as bar:
         largest_first = sorted(tensors, key=lambda tensor: -tensor.numel)
@@ -101,7 +97,7 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     # Infinity may be a mask's, so it counts only in a weight that is known to be trained.
     trained = {p.weight for one in source.optimizers for p in one.parameters.values()}
     for name, weight in source.weight_tensors().items():
-        if weight not in trained and math.isnan(ranges.get(weight, _Range()).low):
+        if weight not in trained and math.isnan(ranges.get(weight, ValueRange()).low):
             found.append(_BAD_WEIGHTS.about(name))
     return structure.merged(found)
 
@@ -111,42 +107,29 @@ def _damage(error: CheckpointError) -> Problem:
     return Problem(what, f"{remedy}." if remedy else _DAMAGED)
 
 
-def _range(tensor: SavedTensor, advance: Callable[[int], object]) -> _Range:
-    low, high = _Range()
-    for chunk in tensor.chunks():
+def _counted(chunks: Iterable[Tensor], advance: Callable[[int], object]) -> Iterator[Tensor]:
+    for chunk in chunks:
         advance(len(chunk))
-        if chunk.is_floating_point() or chunk.is_complex():
-            chunk = torch.view_as_real(chunk) if chunk.is_complex() else chunk
-            least, most = map(float, (chunk.float() if chunk.itemsize == 1 else chunk).aminmax())
-            # NaN is kept once it is first, since nothing compares as beyond it.
-            low, high = (least, most) if math.isnan(least) else (min(low, least), max(high, most))
-    return _Range(low, high)
+        yield chunk
 
 
-def _is_finite(low: float, high: float) -> bool:
-    return low > -math.inf and high < math.inf
-
-
-def _bad_values(optimizer: SavedOptimizer, ranges: dict[SavedTensor, _Range]) -> Iterator[Problem]:
+def _bad_values(
+    optimizer: SavedOptimizer, ranges: dict[SavedTensor, ValueRange]
+) -> Iterator[Problem]:
     algorithm = optimizer.algorithm or algorithms.ADAM
     for name, parameter in optimizer.parameters.items():
         read = {field: x for field, x in parameter.moments.items() if x in ranges}
-        for field, moment in read.items():
-            low, high = ranges[moment]
-            # A second moment that has overflowed only stops its element's updates.
-            if not _is_finite(low, 0 if field in algorithm.second_moments else high):
-                yield Problem(f"{field!r} holds NaN or infinity", _DIVERGED, (name,))
-        if parameter.weight in ranges and not _is_finite(*ranges[parameter.weight]):
-            yield _BAD_WEIGHTS.about(name)
         firsts = [read[field] for field in algorithm.first_moments if field in read]
-        for field in (field for field in algorithm.second_moments if field in read):
-            own = ranges[second := read[field]]
-            if any(
-                any(own) and ranges[x] == own and second.numel and x.equals(second) for x in firsts
-            ):
+        for field, moment in read.items():
+            kind, own = algorithm.kind(field), ranges[moment]
+            is_suspect = kind is Kind.SECOND_MOMENT and own.has_nonzero
+            if is_suspect and any(ranges[x] == own and x.equals(moment) for x in firsts):
                 yield _IDENTICAL.about(name)
-            elif own.low < 0:
-                yield Problem(f"{field!r} cannot be negative, but is", _DIVERGED, (name,))
+            else:
+                yield from (problem.about(name) for problem in rules.check_values(field, kind, own))
+        weight = ranges[parameter.weight] if parameter.weight in ranges else ValueRange()
+        if any(rules.check_values("weight", Kind.MOMENT, weight)):
+            yield _BAD_WEIGHTS.about(name)
     is_trained = any(parameter.step for parameter in optimizer.parameters.values())
     if is_trained and {ranges.get(moment) for moment in optimizer.moments()} == {(0, 0)}:
         yield _ZEROS

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fsdp_lowbit_state import algorithms, load, make_fsdp_checkpointable, native, save
+from fsdp_lowbit_state import load, make_fsdp_checkpointable, save
+from fsdp_lowbit_state.schema import algorithms, native
 from support import frameworks
 from support.optimizers import BITSANDBYTES, CANNOT_STEP, allocation
 from support.paging import use_stand_in_allocator

@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import fsdp_lowbit_state
-from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable, moments
+from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable
 from fsdp_lowbit_state.integrations.loading import load_folder
+from fsdp_lowbit_state.tensors import moments
 from support import transformer_engine
 from support.ranks import run_ranks
 from support.routes import ROUTES

@@ -17,7 +17,7 @@ from torchao.optim.subclass_8bit import OptimState8bit
 
 from fsdp_lowbit_state import CheckpointError, tools
 from fsdp_lowbit_state.cli import main
-from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.runtime import threads
 from support.ranks import run_ranks
 
 SCRIPT = Path(sys.executable).with_name("fsdp-lowbit-state")
@@ -177,7 +177,7 @@ def test_memory_does_not_grow_even_with_one_huge_tensor(tmp_path):
 GROWTH_OF_A_DIFF = """
 import sys
 from fsdp_lowbit_state import tools
-from fsdp_lowbit_state.packed import threads
+from fsdp_lowbit_state.runtime import threads
 
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

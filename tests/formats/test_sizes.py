@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torchao.optim.subclass_8bit import OptimState8bit
 
 from fsdp_lowbit_state import CheckpointError, tools
-from fsdp_lowbit_state.formats import dcp_writer
-from fsdp_lowbit_state.formats.finding import open_checkpoint
+from fsdp_lowbit_state.formats.newest import open_checkpoint
+from fsdp_lowbit_state.formats.writers import dcp_writer
 from support.ranks import run_ranks
 
 HUGE = torch.ones(()).expand(1 << 20, 1 << 20)

@@ -10,13 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_lowbit_state import (
-    InvalidStateError,
-    LowBitStateError,
-    make_fsdp_checkpointable,
-    portable,
-)
-from fsdp_lowbit_state.attach import adapter_of
+from fsdp_lowbit_state import InvalidStateError, LowBitStateError, make_fsdp_checkpointable
+from fsdp_lowbit_state.optimizer import portable
+from fsdp_lowbit_state.optimizer.attach import is_portable
 from support.frameworks import DRIVERS, Job, needs_use_dcp, train, without_us
 from support.optimizers import OPTIMIZERS, needs_nesting
 from support.ranks import run_ranks
@@ -229,14 +225,14 @@ def switch_on_and_off():
     import fsdp_lowbit_state.integrations.switch
 
     assert vars(accelerate.Accelerator) == stock, "importing patched something"
-    assert not adapter_of(prepared())
+    assert not is_portable(prepared())
     fsdp_lowbit_state.enable()
     fsdp_lowbit_state.enable()
-    assert adapter_of(during := prepared())
+    assert is_portable(during := prepared())
     fsdp_lowbit_state.disable()
     assert accelerate.Accelerator.prepare_optimizer is stock["prepare_optimizer"]
-    assert not adapter_of(prepared())
-    assert adapter_of(during)
+    assert not is_portable(prepared())
+    assert is_portable(during)
     fsdp_lowbit_state.disable()
 
 

@@ -47,6 +47,7 @@ def test_the_public_names():
         "LowBitStateError",
         "PackedReader",
         "UnsupportedOptimizerError",
+        "UnsupportedVersionError",
         "async_save",
         "disable",
         "enable",

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_lowbit_state import CheckpointError, LowBitStateError, async_save, latest, load, save
-from fsdp_lowbit_state.packed import datafile, snapshot
+from fsdp_lowbit_state.packed.api import default_saver
+from fsdp_lowbit_state.packed.format import datafile
 from support.ranks import run_ranks
 from support.training import Run, Setup
 
@@ -58,14 +59,14 @@ def test_a_second_save_waits_for_the_first_and_reuses_its_memory(device, tmp_pat
     gate, patch = held_back()
     with patch:
         first = async_save(tmp_path / "first", model)
-        memory = snapshot._buffer
+        memory = default_saver.snapshot.buffer
         nn.init.zeros_(model.weight)
         threading.Timer(0.2, gate.set).start()
         second = async_save(tmp_path / "second", model)
         assert first.done()
         assert latest(tmp_path) == tmp_path / "second"
     assert second.done()
-    assert snapshot._buffer is memory
+    assert default_saver.snapshot.buffer is memory
     assert device == "cpu" or memory.is_pinned()
     load(tmp_path / "first", model)
     assert torch.equal(model.weight, first_weight)
@@ -96,7 +97,8 @@ PROGRAM = """
 import sys, time, torch, torch.distributed as dist
 from torch.distributed import destroy_process_group
 from fsdp_lowbit_state import async_save
-from fsdp_lowbit_state.packed import datafile, threads
+from fsdp_lowbit_state.packed.format import datafile
+from fsdp_lowbit_state.runtime import threads
 
 write, threads._MIN_FILE_BYTES = datafile.write, 1
 datafile.write = lambda *args: time.sleep(0.5) or write(*args)

@@ -18,7 +18,9 @@ from torch import nn
 from torch.distributed import fsdp
 
 from fsdp_lowbit_state import load, save
-from fsdp_lowbit_state.packed import datafile, snapshot, threads
+from fsdp_lowbit_state.packed.format import datafile
+from fsdp_lowbit_state.packed.snapshot import Snapshot
+from fsdp_lowbit_state.runtime import threads
 from support.ranks import run_ranks
 from support.training import current_device, mesh_1d
 
@@ -140,7 +142,7 @@ def take_snapshots(can_pin, device):
         del torch.get_device_module(device).cudart
     for size in (100, 100_000):  # the second needs new memory
         live = torch.arange(size, device=device)
-        snapshot.take([record := SimpleNamespace(arrays={"values": live})])
+        Snapshot().take([record := SimpleNamespace(arrays={"values": live})])
         assert record.arrays["values"].equal(torch.arange(size))
         assert record.arrays["values"].is_pinned() == can_pin
 
@@ -165,7 +167,7 @@ def fork_beside_a_snapshot(device):
 
     live = torch.ones(128 << 20, dtype=torch.uint8, device=device)
     before = memory_of_a_child()
-    snapshot.take([record := SimpleNamespace(arrays={"values": live})])
+    Snapshot().take([record := SimpleNamespace(arrays={"values": live})])
     assert memory_of_a_child() - before < live.nbytes / 4
     assert record.arrays["values"].all()
 

@@ -35,7 +35,8 @@ from fsdp_lowbit_state import (
     save,
     tools,
 )
-from fsdp_lowbit_state.packed import datafile, manifest, threads
+from fsdp_lowbit_state.packed.format import datafile, manifest
+from fsdp_lowbit_state.runtime import threads
 from support.decoding import decoded_by_library
 from support.optimizers import OPTIMIZERS
 from support.ranks import RankDied, run_ranks

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_lowbit_state import CheckpointError, async_save, latest, load, save
-from fsdp_lowbit_state.packed import datafile, group
+from fsdp_lowbit_state.packed import group
+from fsdp_lowbit_state.packed.format import datafile
 from support.ranks import run_ranks
 
 

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fsdp_lowbit_state import load, save
-from fsdp_lowbit_state.packed import datafile, manifest, stored, transfer
+from fsdp_lowbit_state.packed.format import datafile, manifest
+from fsdp_lowbit_state.packed.live import filling
+from fsdp_lowbit_state.tensors import saved_tensor
 from support import old_bitsandbytes
 from support.properties import examples
 from support.ranks import run_ranks
@@ -41,8 +43,8 @@ def test_the_size_of_the_chunks_does_not_matter(tmp_path, monkeypatch):
 
     run_ranks(4, save_tensor_parallel, tmp_path)
     expected = loaded()
-    monkeypatch.setattr(transfer, "CPU_CHUNK", 1000)
-    monkeypatch.setattr(stored, "_MAX_SPAN", 300)
+    monkeypatch.setattr(filling, "CPU_CHUNK", 1000)
+    monkeypatch.setattr(saved_tensor, "_MAX_SPAN", 300)
     torch.testing.assert_close(loaded(), expected, rtol=0, atol=0)
 
 

@@ -17,7 +17,7 @@ from fsdp_lowbit_state import (
     make_fsdp_checkpointable,
     save,
 )
-from fsdp_lowbit_state.packed import hooks, inventory
+from fsdp_lowbit_state.packed.live import hooks, inventory
 from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.training import local_weights, mesh_1d
@@ -303,7 +303,7 @@ def test_the_optimizer_s_hooks_run_or_are_refused(tmp_path):
 def test_one_saved_weight_does_not_fill_two(tmp_path):
     save(tmp_path, nn.ModuleDict({"fc": nn.Linear(2, 2)}))
     parts = {"fc": nn.Linear(2, 2), "module": nn.ModuleDict({"fc": nn.Linear(2, 2)})}
-    with pytest.raises(InvalidStateError, match=r"either 'fc\.weight' or 'module\.fc\.weight'"):
+    with pytest.raises(InvalidStateError, match=r"has no 'module\.fc\.weight'.*not touched"):
         load(tmp_path, nn.ModuleDict(parts))
 
 

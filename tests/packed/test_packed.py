@@ -29,8 +29,8 @@ from fsdp_lowbit_state import (
     save,
     tools,
 )
-from fsdp_lowbit_state.codecs import Codec
-from fsdp_lowbit_state.packed import datafile
+from fsdp_lowbit_state.packed.format import datafile
+from fsdp_lowbit_state.tensors.codecs import Codec
 from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, ORDINARY
 from support.ranks import run_ranks
 from support.resume import check_each

@@ -21,7 +21,7 @@ from fsdp_lowbit_state import (
     save,
     tools,
 )
-from fsdp_lowbit_state.packed import manifest
+from fsdp_lowbit_state.packed.format import manifest
 from support.decoding import decoded_by_library
 from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks

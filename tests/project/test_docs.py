@@ -1,6 +1,5 @@
 """The manual's code runs, and its links and lists are whole."""
 
-import ast
 import os
 import re
 import shlex
@@ -78,16 +77,3 @@ def test_the_readme_lists_every_page_and_the_api_page_every_name():
     text = (ROOT / "docs" / "api.md").read_text()
     for name in (*fsdp_lowbit_state.__all__, *tools.__all__):
         assert re.search(rf"`{name}[`(]", text), name
-
-
-def test_imports_point_down_the_contributors_table():
-    table = (ROOT / "docs" / "contributing.md").read_text().split("## Modules")[1].split("\n## ")[0]
-    rows = [re.findall(r"`(\w+)/?`", row) for row in re.findall(r"^\| (`.*?) \|", table, re.M)]
-    level = {name: index for index, names in enumerate(rows) for name in names}
-    package = ROOT / "fsdp_lowbit_state"
-    for path in (path for path in package.rglob("*.py") if not path.match(f"{package}/__*")):
-        own = level[path.relative_to(package).parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith(package.name):
-                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert all(level[name] >= own for name in used), (path, used)

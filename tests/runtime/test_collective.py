@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_lowbit_state import InvalidStateError, LowBitStateError, collective
-from fsdp_lowbit_state.collective import failing_together
+from fsdp_lowbit_state import InvalidStateError, LowBitStateError
+from fsdp_lowbit_state.runtime import collective
+from fsdp_lowbit_state.runtime.collective import failing_together
 from support.ranks import RankDied, run_ranks
 
 
@@ -61,7 +62,7 @@ def leave_nothing_behind():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     dist.broadcast_object_list(port := [store.port])
     client = dist.TCPStore("127.0.0.1", port[0], timeout=datetime.timedelta(seconds=30))
-    with mock.patch.object(dist.distributed_c10d, "_get_process_group_store", return_value=client):
+    with mock.patch.object(dist.ProcessGroup, "get_group_store", return_value=client):
         before = client.num_keys()
         dist.barrier()
         for _ in range(5):

@@ -29,10 +29,10 @@ def _poke(key, value):
 DAMAGE = {
     "transposed": (_change("exp_avg", torch.t), r"'exp_avg' has the shape \[384, 128\]"),
     "flattened": (_change("exp_avg", torch.flatten), r"has the shape \[49152\]"),
-    "missing": (lambda state: state.pop("exp_avg_sq"), r"\['exp_avg_sq'\] are missing"),
+    "missing": (lambda state: state.pop("exp_avg_sq"), "'exp_avg_sq' is missing"),
     "renamed": (lambda state: state.update(m=state.pop("exp_avg")), "another algorithm"),
-    "no-step": (lambda state: state.pop("step"), "'step' to be a count"),
-    "nan-step": (_change("step", lambda x: x * torch.nan), "'step' to be a count"),
+    "no-step": (lambda state: state.pop("step"), "'step' is not a count"),
+    "nan-step": (_change("step", lambda x: x * torch.nan), "'step' is not a count"),
     "nan": (_poke("exp_avg", torch.nan), "'exp_avg' holds NaN"),
     "nan-second": (_poke("exp_avg_sq", torch.nan), "'exp_avg_sq' holds NaN"),
     "infinite": (_poke("exp_avg", torch.inf), "'exp_avg' holds NaN or infinity"),

@@ -9,7 +9,9 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torchao.optim import AdamW8bit
 
-from fsdp_lowbit_state import algorithms, make_fsdp_checkpointable, moments, native
+from fsdp_lowbit_state import make_fsdp_checkpointable
+from fsdp_lowbit_state.schema import algorithms, native
+from fsdp_lowbit_state.tensors import moments
 from support.decoding import decoded_by_library
 from support.optimizers import NESTS, OPTIMIZERS, allocation
 from support.ranks import run_ranks

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable
-from fsdp_lowbit_state.param_groups import regroup
+from fsdp_lowbit_state.schema.param_groups import regroup
 from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.routes import ROUTES

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsdp_lowbit_state.packed import layout
+from fsdp_lowbit_state.tensors import layout
 from support.properties import examples
 
 SHAPES = st.lists(st.integers(1, 7), max_size=4).map(tuple)

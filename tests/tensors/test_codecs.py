@@ -10,8 +10,9 @@ from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
 
-from fsdp_lowbit_state import algorithms, moments, native
 from fsdp_lowbit_state.adapters import Codec, PlainMoment, QuantizedMoment
+from fsdp_lowbit_state.schema import algorithms, native
+from fsdp_lowbit_state.tensors import moments
 from support.old_bitsandbytes import quantize_blockwise
 from support.properties import examples
 

@@ -1,0 +1,138 @@
+"""Live state to portable state and back. Nothing here communicates.
+
+Portable state has torch's names, is fp32, and is shaped and sharded like each parameter. It lies
+on the host, and shares nothing with the live state: ``dcp.load`` writes straight into it before
+anything is checked, and ``dcp.async_save`` reads it while training goes on.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.optimizer import saved_state, templates
+from fsdp_lowbit_state.schema import param_groups, rules
+from fsdp_lowbit_state.schema.algorithms import MASTER, Kind
+from fsdp_lowbit_state.tensors import sharding
+from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, to_host
+
+
+@torch.no_grad()
+def state_dict(adapter: Adapter) -> dict[str, Any]:
+    """Return the optimizer's portable state.
+
+    A trainable parameter that has no state yet gets step 0, zero moments and its weights for a
+    master, which load as no state again. So a new optimizer gives the template that DCP needs.
+    """
+    optimizer = adapter.optimizer
+    # As in torch, a parameter that is listed twice goes by its last index.
+    slot_of = {slot.param: slot for slot in slots(optimizer)}
+    state: dict[Any, Any] = {
+        slot.index: _export(adapter, slot)
+        for slot in slot_of.values()
+        if slot.param.requires_grad or adapter.state(slot)
+    }
+    state |= {k: copy.deepcopy(v) for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
+    groups = [
+        param_groups.to_state_dict(group, adapter.algorithm, adapter.flags)
+        | {"params": [slot_of[param].index for param in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    templates.mark(groups, templates.Origin(optimizer))
+    return {"state": state, "param_groups": groups} | saved_state.shard_marks(optimizer)
+
+
+@torch.no_grad()
+def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
+    """Check all of ``state_dict``, and only then replace the optimizer's state with it."""
+    saved = saved_state.read(adapter, state_dict)
+    optimizer = adapter.optimizer
+    param_groups.update(optimizer.param_groups, saved.settings)
+    for slot, entry in saved.entries:
+        restore(adapter, slot, entry)
+        if entry and MASTER in entry.moments and saved.native_masters[slot.group_index]:
+            adapter.doubt_master(slot)
+    for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
+        del optimizer.state[key]
+    optimizer.state.update(saved.extras)
+
+
+@torch.no_grad()
+def whole_state_dict(
+    adapter: Adapter, state_dict: Mapping[str, Any], shapes: Mapping[str, torch.Size]
+) -> dict[str, Any]:
+    """Check a full state dict, keyed by name, and make it portable before torch shards it.
+
+    Args:
+        shapes: The whole shape of each parameter. State under any other key is passed on as it is.
+    """
+    groups = saved_state.matching_groups(adapter, state_dict)
+    state = dict(state_dict["state"])
+    by_text = {str(key): entry for key, entry in state.items()}
+    note = {param_groups.NATIVE_MASTERS_KEY: True}
+    groups = [{**x, **note} if saved_state.has_native_masters(x, by_text) else x for x in groups]
+    for group, live_group in zip(groups, adapter.optimizer.param_groups, strict=True):
+        for name in group["params"]:
+            if name not in state or name not in shapes:
+                continue
+            param = torch.empty(shapes[name], device="meta")
+            with rules.naming_parameter(name, param.shape):
+                entry = saved_state.read_entry(
+                    state[name], group, live_group, param, adapter.algorithm
+                )
+            if entry is None:
+                state[name] = {"step": _step_tensor(0)} | _zeros(adapter, live_group, param)
+            else:
+                moments = {key: _as_portable(moment) for key, moment in entry.moments.items()}
+                state[name] = {"step": _step_tensor(entry.step)} | moments
+    saved_state.read_settings(adapter, groups)
+    return {"state": state, "param_groups": groups}
+
+
+def restore(adapter: Adapter, slot: Slot, entry: saved_state.ParameterState | None) -> None:
+    """Replace one parameter's state, in buffers that the optimizer allocates."""
+    if entry is None:
+        return adapter.reset_state(slot)
+    dtypes = dict.fromkeys(entry.moments, torch.float32)
+    for name, moment in adapter.prepare_load(slot, {"step": entry.step}, dtypes).items():
+        is_second = adapter.algorithm.kind(name) is Kind.SECOND_MOMENT
+        moment.fill(entry.moments[name], keep_positive=is_second)
+
+
+def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:
+    if adapter.state(slot):
+        (shared, moments), dtype = adapter.export_state(slot), _portable_dtype(slot.param)
+        step, shards = shared["step"], {name: to_host(x, dtype) for name, x in moments.items()}
+    else:
+        step, shards = 0, _zeros(adapter, slot.group, slot.param)
+        if adapter.algorithm.has_masters:
+            weights = sharding.local(slot.param)
+            shards[MASTER] = host_zeros(weights.shape, _portable_dtype(weights))
+            if not weights.is_meta:
+                PlainMoment(shards[MASTER]).fill(PlainMoment(weights))
+    return {"step": _step_tensor(step)} | {
+        name: sharding.sharded_like(slot.param, shard) for name, shard in shards.items()
+    }
+
+
+def _as_portable(moment: Moment) -> Tensor:
+    if isinstance(moment, PlainMoment):
+        return moment.values.to(_portable_dtype(moment.values))
+    return to_host(moment, torch.float32)
+
+
+def _zeros(adapter: Adapter, group: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
+    shape, dtype = sharding.local(param).shape, _portable_dtype(param)
+    return {name: host_zeros(shape, dtype) for name in adapter.algorithm.required(group)}
+
+
+def _portable_dtype(param: Tensor) -> torch.dtype:
+    """fp32, unless that would lose bits of a float64 or complex parameter's state."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _step_tensor(step: float) -> Tensor:
+    return torch.tensor(step, dtype=torch.float32, device="cpu")

@@ -1,0 +1,273 @@
+"""Makes ``dcp.load`` read all that was saved for a protected optimizer.
+
+DCP reads only the keys of its template. A new optimizer's template lacks the state of frozen
+parameters, a scheduler's keys and the groups that were not rebuilt, and without an adapter it may
+lack all the state. The planner has the checkpoint's metadata, so there we complete the template.
+Note [Marks] in `templates` says how an optimizer's part of a template is recognised.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException, LoadPlan, Metadata
+
+from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.compat.patching import replaced
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.optimizer import by_name, saved_state, templates
+from fsdp_lowbit_state.optimizer.attach import is_portable
+from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, parameter_names
+from fsdp_lowbit_state.optimizer.routes import placeholders
+from fsdp_lowbit_state.optimizer.routes.placeholders import KeyPath
+from fsdp_lowbit_state.optimizer.templates import Origin
+from fsdp_lowbit_state.schema import param_groups, state_dicts
+from fsdp_lowbit_state.schema.algorithms import MASTER
+
+
+class _Template:
+    """The part of a template that is an optimizer's state dict, or several merged into one.
+
+    Attributes:
+        unread: DCP's keys for the values that keep what the template has, since none was saved.
+        numbered: DCP's keys for values under a parameter's number, with their true paths.
+        left_over: DCP's keys for each parameter that has saved state, but no place here.
+    """
+
+    def __init__(
+        self, root: KeyPath, node: Any, origins: Iterable[Origin], is_partial: bool
+    ) -> None:
+        self._root, self._node, self._is_partial = root, node, is_partial
+        self._is_flat = "param_groups" not in node
+        self._origins = list(origins)
+        self._entries = {origin: placeholders.Entries(origin) for origin in self._origins}
+        self._required = {key for origin in self._origins for key in _required(origin.optimizer)}
+        self._owners = {
+            s.param: origin for origin in self._origins for s in slots(origin.optimizer)
+        }
+        self._has_model = all(origin.model is not None for origin in self._origins)
+        self._is_numbered = not self._is_flat and not state_dicts.has_names(node)
+        self._index = ParameterIndex(
+            {p: own for x in self._origins for p, own in _names(x, self._is_numbered).items()}
+        )
+        self.unread: set[str] = set()
+        self.numbered: dict[str, KeyPath] = {}
+        self.left_over: dict[str, set[str]] = {}
+
+    def complete(self, metadata: Metadata) -> bool:
+        """Add what was saved, and give up on optional keys that were not. False if nothing was."""
+        saved = placeholders.under(self._root, metadata)
+        if self._is_flat:
+            saved = {(*self._split(path[0]), *path[1:]): item for path, item in saved.items()}
+        groups, state = (placeholders.section(saved, key) for key in ("param_groups", "state"))
+        if not groups:
+            return False
+        (self._complete_flat_groups if self._is_flat else self._complete_groups)(groups)
+        matches = self._index.match(state)
+        for name, items in state.items():
+            self._complete_entry(name, matches.get(name), items)
+        if matches:  # otherwise the load is left to fail on a missing key
+            self._drop_unsaved_entries(set(matches.values()))
+        if (saved_state.SHARD_MARKS,) not in saved:
+            self._node.pop(saved_state.SHARD_MARKS, None)
+        return True
+
+    def _complete_groups(self, saved: Mapping[Any, placeholders.Items]) -> None:
+        groups = self._node["param_groups"]
+        others = groups[len(saved) :] if self._is_partial else []
+        completed = []
+        for at in sorted(saved):
+            own = groups[at] if at < len(groups) else {}
+            required = {key: value for key, value in own.items() if key in self._required}
+            completed.append(required | _settings(saved[at], own))
+        groups[:] = completed + others
+
+    def _complete_flat_groups(self, saved: Mapping[Any, placeholders.Items]) -> None:
+        """Keys that were not saved stay, since whoever unflattens may look up every live key."""
+        live: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in self._node.items():
+            match self._split(key):
+                case ("param_groups", name, setting):
+                    live[name][setting] = value
+        for name in live.keys() & saved.keys():
+            settings, prefix = _settings(saved[name], live[name]), f"param_groups.{name}."
+            for key in live[name].keys() - settings.keys() - self._required:
+                self.unread.add(self._key(prefix + key))
+                implied = param_groups.IMPLIED_SETTINGS | {param_groups.GROUP_KEY: name}
+                settings[key] = implied.get(key, live[name][key])
+            self._node |= {prefix + key: value for key, value in settings.items()}
+
+    def _complete_entry(self, name: str, key: str | None, items: placeholders.Items) -> None:
+        param = self._index.params[key] if key else None
+        if key is None or param not in self._owners:
+            self._complete_other(name, items, is_in_model=key is not None)
+            return
+        entries = self._entries[origin := self._owners[param]]
+        # If no master was saved, remove the template's, so that the load takes it from the weights.
+        stale = {MASTER} if is_portable(origin.optimizer) and (MASTER,) not in items else set()
+        if self._is_flat:
+            prefix = f"state.{name}."
+            for field in stale:
+                self._node.pop(prefix + field, None)
+            lacking = {p: x for p, x in items.items() if prefix + _dotted(p) not in self._node}
+            made = entries.make(key, param, lacking)
+            self._node |= {prefix + _dotted(p): _get(made, p) for p in lacking if p[0] in made}
+            return
+
+        place = int(name) if self._is_numbered else name
+        # A copy, since torch's state dict shares each entry with the live state.
+        entry = {k: x for k, x in self._node["state"].get(place, {}).items() if k not in stale}
+        lacking = {path: item for path, item in items.items() if entry.get(path[0]) is None}
+        self._node["state"][place] = entry | entries.make(key, param, lacking)
+        if self._is_numbered:
+            # DCP would put what is no tensor under the number as a string, beside the entry.
+            self.numbered |= {
+                self._key("state", name, *path): (*self._root, "state", place, *path)
+                for path in items
+            }
+
+    def _drop_unsaved_entries(self, saved: set[str]) -> None:
+        """A parameter that had no gradient was saved without an entry, and so loads as no state.
+
+        If it was not saved at all, its group shows that. A partial load then keeps its own state.
+        """
+        unsaved = {
+            name
+            for name in self._index.params.keys() - saved
+            if (param := self._index.params[name]) in self._owners
+            and not (self._is_partial and param.requires_grad)
+        }
+        if self._is_flat:
+            entries = {("state", name) for name in unsaved}
+            for key in [key for key in self._node if self._split(key)[:2] in entries]:
+                del self._node[key]
+        else:
+            state = self._node["state"]
+            matches = self._index.match(map(str, state))
+            for key in [key for key in state if matches.get(str(key)) in unsaved]:
+                del state[key]
+
+    def _complete_other(self, name: str, items: placeholders.Items, is_in_model: bool) -> None:
+        """Deal with a key of the saved state that is not one of our optimizers' parameters."""
+        is_extra = () in items or (self._is_numbered and not name.isdigit())
+        if is_extra and not self._is_flat:  # the user's own, or the optimizer's
+            if name not in self._node["state"]:
+                self._node["state"] |= placeholders.tree({(name, *p): x for p, x in items.items()})
+        elif is_in_model or not self._has_model:
+            self.left_over[name] = {self._key("state", name, *path) for path in items}
+
+    def _split(self, key: str) -> KeyPath:
+        return state_dicts.split_flat_key(key, self._index)
+
+    def _key(self, *path: Any) -> str:
+        return _dotted((*self._root, *path))
+
+
+def _required(optimizer: Any) -> Iterable[str]:
+    """The settings without which a checkpoint is that of another algorithm."""
+    return param_groups.REQUIRED_SETTINGS if is_portable(optimizer) else optimizer.defaults
+
+
+def _names(origin: Origin, is_numbered: bool) -> dict[Tensor, list[str]]:
+    if origin.model is not None and not is_numbered:
+        return parameter_names(origin.model)
+    return {s.param: [str(s.index if is_numbered else s.name)] for s in slots(origin.optimizer)}
+
+
+def _settings(items: placeholders.Items, live: Mapping[str, Any]) -> dict[str, Any]:
+    """New placeholders: in a flattened template, the parameters of a group share one tensor."""
+    settings = placeholders.tree(items)
+    for key, value in settings.items():
+        if isinstance(value, Tensor) and isinstance(live.get(key), Tensor):
+            settings[key] = value.to(live[key].device)
+    return settings
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _get(node: Any, path: KeyPath) -> Any:
+    return _get(node[path[0]], path[1:]) if path else node
+
+
+def _find(
+    node: Any, root: KeyPath, marks: Mapping[int, Origin]
+) -> Iterator[tuple[KeyPath, Any, set[Origin]]]:
+    """Yield each marked state dict within ``node``, with its path and its origins."""
+    if isinstance(node, list):
+        for index, child in enumerate(node):
+            yield from _find(child, (*root, index), marks)
+    elif isinstance(node, dict):
+        if state_dicts.is_state_dict(node):
+            settings = [value for group in node["param_groups"] for value in group.values()]
+        else:
+            settings = [v for k, v in node.items() if str(k).startswith("param_groups.")]
+        if origins := {marks[id(value)] for value in settings if id(value) in marks}:
+            yield root, node, origins
+        else:
+            for key, child in node.items():
+                yield from _find(child, (*root, key), marks)
+
+
+@upstream.set_up_planner.patch
+def _set_up_planner(
+    original: Callable[..., None],
+    self: Any,
+    state_dict: dict[str, Any],
+    metadata: Metadata | None = None,
+    is_coordinator: bool = False,
+) -> None:
+    completed = []
+    if metadata and metadata.planner_data and self.flatten_state_dict:
+        for found in _find(state_dict, (), templates.origins()):
+            template = _Template(*found, is_partial=self.allow_partial_load)
+            completed += [template] if template.complete(metadata) else []
+    original(self, state_dict, metadata, is_coordinator)
+    self._optimizer_templates = completed
+    for template in completed:
+        self.mappings |= {k: v for k, v in template.numbered.items() if k in self.mappings}
+        self.state_dict = {k: v for k, v in self.state_dict.items() if k not in template.unread}
+
+
+class _LeftOver(dict[str, set[str]]):
+    """What one rank has no place for. Another may have, as under pipeline parallelism."""
+
+
+@upstream.create_local_plan.patch
+def _create_local_plan(original: Callable[..., LoadPlan], self: Any) -> LoadPlan:
+    if not (completed := getattr(self, "_optimizer_templates", None)):
+        return original(self)
+    # Otherwise DCP takes a rank's empty shard under FSDP1 for a sign of torch 2.3's format.
+    with replaced(self, "flatten_state_dict", False):
+        plan = original(self)
+    left_over = _LeftOver(item for template in completed for item in template.left_over.items())
+    if self.allow_partial_load or not left_over:
+        return plan
+    return dataclasses.replace(plan, planner_data=left_over)
+
+
+@upstream.create_global_plan.patch
+def _create_global_plan(
+    original: Callable[..., list[LoadPlan]], self: Any, global_plan: list[LoadPlan]
+) -> list[LoadPlan]:
+    if suspects := [x.planner_data for x in global_plan if isinstance(x.planner_data, _LeftOver)]:
+        read = {item.storage_index.fqn for plan in global_plan for item in plan.items}
+        unread = {name for own in suspects for name, keys in own.items() if read.isdisjoint(keys)}
+        by_name.refuse_mismatch([], sorted(unread), "DefaultLoadPlanner(allow_partial_load=True)")
+    return original(self, global_plan)
+
+
+@upstream.dcp_load.patch
+def raising_refusals(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Raise our refusals as they are. DCP's wrapper around them is not even an ``Exception``."""
+    try:
+        return original(*args, **kwargs)
+    except CheckpointException as wrapper:
+        for error, _ in wrapper.failures.values():
+            if isinstance(error, InvalidStateError):
+                raise InvalidStateError(*error.args) from wrapper
+        raise

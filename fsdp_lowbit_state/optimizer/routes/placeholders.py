@@ -1,0 +1,130 @@
+"""Empty tensors for ``dcp.load`` to fill, made from a checkpoint's metadata. None communicates."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import BytesStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.tensor import DTensor
+
+from fsdp_lowbit_state.adapters.base import slots
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
+from fsdp_lowbit_state.optimizer.parameters import fsdp1_units
+from fsdp_lowbit_state.optimizer.templates import Origin
+from fsdp_lowbit_state.schema import names
+from fsdp_lowbit_state.tensors import sharding
+
+KeyPath = tuple[Any, ...]
+Items = Mapping[KeyPath, Any]  # DCP's metadata for each value of a tree, by its path in that tree
+
+
+class Unsaved(BytesStorageMetadata):
+    """For a key that a reader offers only in case a template has it. It is never added to one."""
+
+
+def tree(items: Items) -> dict[Any, Any]:
+    """A tree with the saved paths, in which tensors are whole and on the host."""
+    root: dict[Any, Any] = {}
+    for path, item in items.items():
+        upstream.set_element(root, path, _whole(item))
+    return root
+
+
+def _whole(item: Any) -> Tensor | None:
+    if not isinstance(item, TensorStorageMetadata):
+        return None
+    return torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
+
+
+class Entries:
+    """Makes the entries of one optimizer's parameters, sharded as its state dict would be."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._adapter = adapter_of(origin.optimizer)
+        algorithm = self._adapter.algorithm
+        self._unused = {  # moments that a load would skip
+            slot.param: algorithm.accepted - {*algorithm.moment_names(slot.group)}
+            for slot in (slots(origin.optimizer) if self._adapter.is_portable else ())
+        }
+
+    def make(self, name: str, param: Tensor, items: Items) -> dict[Any, Any]:
+        entry: dict[Any, Any] = {}
+        for path, item in items.items():
+            if path[0] in self._unused.get(param, ()):
+                continue
+            is_shaped = isinstance(item, TensorStorageMetadata) and len(item.size) > 0
+            value = self._tensor(name, param, path, item) if is_shaped else _whole(item)
+            upstream.set_element(entry, path, value)
+        return entry
+
+    @functools.cached_property
+    def _units(self) -> dict[str, Any]:
+        model = self._origin.model
+        units = {} if model is None else fsdp1_units(model)
+        return {names.without_inner_wrappers(name): unit.state for name, unit in units.items()}
+
+    def _tensor(self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata) -> Any:
+        dtype = item.properties.dtype
+        if self._adapter.is_portable and dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, torch.float32)  # torchao's claim their weights'
+        if self._origin.is_full:
+            return torch.empty(item.size, dtype=dtype, device="cpu")
+
+        like = sharding_example(self._origin.optimizer, param, path, item.size)
+        if isinstance(like, DTensor):
+            shard = torch.empty(like.to_local().shape, dtype=dtype, device="cpu")
+            return sharding.sharded_like(like, shard)
+        if like is None and isinstance(param, DTensor) and len(item.chunks) > 1:
+            raise InvalidStateError(
+                f"{path[0]!r} of parameter {name!r} was saved in shards, with the shape "
+                f"{list(item.size)}, and the optimizer has no state that shows how to shard it. "
+                "Take the template from get_state_dict, or after a first step."
+            )
+
+        fsdp = self._units.get(name)
+        if fsdp is None or fsdp.sharding_strategy == ShardingStrategy.NO_SHARD:
+            return torch.empty(item.size, dtype=dtype, device="cpu")
+        # As FSDP1 cuts its sharded state dicts. Only this rank's chunk is allocated.
+        whole = torch.empty((), dtype=dtype, device=fsdp.compute_device).expand(item.size)
+        place = (fsdp.rank, fsdp.world_size, fsdp._device_handle.device_count(), fsdp.process_group)
+        return upstream.fsdp1_chunk(whole, *place).cpu()
+
+
+def sharding_example(
+    optimizer: Any, param: Tensor, path: KeyPath, shape: torch.Size
+) -> Tensor | None:
+    """A live tensor that is sharded as this saved one must be: its successor, or the parameter."""
+    live = optimizer.state.get(param, {})
+    for key in path:
+        if isinstance(live, list | tuple):
+            live = dict(enumerate(live))
+        live = live.get(key) if isinstance(live, Mapping) else None
+    candidates = [param] if is_portable(optimizer) else [live, param]
+    return next((x for x in candidates if isinstance(x, Tensor) and x.shape == shape), None)
+
+
+def under(root: KeyPath, metadata: Metadata) -> Items:
+    """What a checkpoint holds under ``root``, by the rest of each path."""
+    start, depth = [str(part) for part in root], len(root)
+    return {
+        tuple(path[depth:]): metadata.state_dict_metadata[key]
+        for key, path in metadata.planner_data.items()
+        if len(path) > depth
+        and [str(part) for part in path[:depth]] == start
+        and not isinstance(metadata.state_dict_metadata.get(key, Unsaved()), Unsaved)
+    }
+
+
+def section(items: Items, key: str) -> Mapping[Any, Items]:
+    """The items of each parameter in ``state``, or of each group in ``param_groups``."""
+    found: dict[Any, dict[KeyPath, Any]] = {}
+    for path, item in items.items():
+        if path[0] == key and len(path) > 1:
+            found.setdefault(path[1], {})[path[2:]] = item
+    return found

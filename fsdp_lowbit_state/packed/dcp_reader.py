@@ -1,0 +1,172 @@
+"""Lets stock ``dcp.load`` fill an ordinary fp32 state dict from a packed checkpoint."""
+
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.futures import Future
+
+from fsdp_lowbit_state.optimizer.routes.placeholders import Unsaved
+from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
+from fsdp_lowbit_state.packed.format.reader import Checkpoint, leading_record
+from fsdp_lowbit_state.packed.format.records import VALUES
+from fsdp_lowbit_state.packed.live import filling, replicas
+from fsdp_lowbit_state.packed.live.filling import Wanted
+from fsdp_lowbit_state.schema.algorithms import Kind
+from fsdp_lowbit_state.schema.param_groups import TORCH_FLAGS
+from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.storage.local import open_storage
+from fsdp_lowbit_state.tensors.moments import PlainMoment
+
+_OPTIMIZER = "optimizer"
+_OWN = object()  # a setting for which the template keeps its own value
+
+
+class _Tensor(NamedTuple):
+    section: str
+    name: str
+    field: str
+    dtype: torch.dtype
+
+
+class _Object(NamedTuple):
+    key: str
+
+
+class PackedReader(dcp.StorageReader):
+    """A ``storage_reader`` for ``dcp.load``, which decodes and verifies what it is asked for.
+
+    The checkpoint looks like ``{"model": ..., "optimizer": ..., "extra": ...}``, the first two as
+    ``get_state_dict`` returns them. Any part of that can be loaded, in any layout.
+
+    Args:
+        model_key: What the state dict calls the model.
+        optimizer_key: What it calls the optimizer.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        model_key: str = MODEL,
+        optimizer_key: str = _OPTIMIZER,
+    ) -> None:
+        self._model_key, self._optimizer_key = model_key, optimizer_key
+        self._checkpoint = Checkpoint(open_storage(path))
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        if checkpoint_id is not None:
+            self._checkpoint = Checkpoint(open_storage(checkpoint_id))
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        """DCP knows only one version of each value. See Note [Replicas that differ]."""
+        sources = [self._sources[item.storage_index.fqn] for item in plan.items]
+        tensors = [source for source in sources if isinstance(source, _Tensor)]
+        saved = self._checkpoint.manifest
+        weights = {tensor.name for tensor in tensors if tensor.section == MODEL}
+        replicas.require_alike_weights(self._checkpoint, weights, range(saved.world_size))
+        keys = {full_name(tensor.section, tensor.name) for tensor in tensors}
+        keys |= {source.key for source in sources if isinstance(source, _Object)}
+        if replaced := sorted(keys & saved.with_several_versions()):
+            replicas.warn_of_first_replica(replaced)
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    def read_metadata(self, *args: Any) -> dcp.Metadata:
+        """Show each tensor as one chunk, so that DCP's planning does not grow with the pieces."""
+        metadata, self._sources = dcp.Metadata({}, planner_data={}), {}
+        for path, source in self._contents():
+            key = ".".join(map(str, path))
+            self._sources[key], metadata.planner_data[key] = source, path
+            metadata.state_dict_metadata[key] = (
+                Unsaved() if source is _OWN else dcp.BytesStorageMetadata()
+            )
+            if isinstance(source, _Tensor):
+                size = torch.Size(
+                    self._checkpoint.manifest.sections[source.section][source.name].shape
+                )
+                chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                properties = TensorProperties(source.dtype)
+                metadata.state_dict_metadata[key] = dcp.TensorStorageMetadata(
+                    properties, size, [chunk]
+                )
+        return metadata
+
+    def _contents(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        checkpoint, manifest = self._checkpoint, self._checkpoint.manifest
+        weights, states = (manifest.sections.get(section, {}) for section in (MODEL, _OPTIMIZER))
+        for key, name in ({name: name for name in weights} | manifest.aliases).items():
+            if name in weights:
+                dtype = checkpoint.select_first_element(MODEL, name).tensor(VALUES).dtype
+                yield (self._model_key, key), _Tensor(MODEL, name, VALUES, dtype)
+
+        for name, entry in states.items():
+            path = (self._optimizer_key, "state", name)
+            record = leading_record(checkpoint.select_first_element(_OPTIMIZER, name))
+            dtypes = dict.fromkeys(manifest.groups[entry.group or 0].moments, torch.float32)
+            scalars = {"step": 0} if dtypes else {}
+            if record is not None:
+                dtypes, scalars = record.dtypes, record.scalars
+            for field, dtype in dtypes.items():
+                yield (
+                    (*path, field),
+                    _Tensor(_OPTIMIZER, name, field, torch.promote_types(dtype, torch.float32)),
+                )
+            for key, value in scalars.items():
+                yield (
+                    (*path, key),
+                    torch.tensor(float(value), device="cpu") if key == "step" else value,
+                )
+
+        for index, group in enumerate(manifest.groups):
+            settings: dict[str, Any] = dict.fromkeys([*sorted(TORCH_FLAGS), "maximize"], _OWN)
+            settings |= group.plain_settings()
+            settings["params"] = [name for name, entry in states.items() if entry.group == index]
+            for key, value in settings.items():
+                yield (self._optimizer_key, "param_groups", index, key), value
+
+        for key in manifest.objects:
+            kind, _, name = key.partition("/")
+            if kind != "per_rank":
+                yield ("extra" if kind == "extra" else self._model_key, name), _Object(key)
+
+    @torch.no_grad()
+    def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
+        for item in plan.items:
+            source = self._sources[item.storage_index.fqn]
+            if isinstance(source, _Tensor):
+                self._read_tensor(source, item, planner)
+                continue
+            if isinstance(source, _Object):
+                source = self._checkpoint.object(source.key)
+            elif source is _OWN:
+                own = planner.state_dict[item.dest_index.fqn]
+                source = None if isinstance(own, dcp.BytesStorageMetadata) else own
+            torch.save(source, file := io.BytesIO())
+            planner.load_bytes(item, io.BytesIO(file.getvalue()))
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read_tensor(self, source: _Tensor, item: dcp.ReadItem, planner: Any) -> None:
+        box = tuple(
+            range(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True)
+        )
+        wanted = Wanted(0, self._checkpoint.select(source.section, source.name, box))
+        target = planner.resolve_tensor(item).detach()
+        filling.convert([wanted], source.field, Kind.MOMENT, PlainMoment(target), target.dtype)
+        planner.commit_tensor(item, target)

@@ -1,0 +1,1 @@
+"""The bytes of a packed checkpoint, with one reader and one writer. See docs/format.md."""

@@ -1,0 +1,135 @@
+"""Opens a packed checkpoint, from which any box of any tensor can be read."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.packed.format import manifest, records, values
+from fsdp_lowbit_state.packed.format.datafile import DataFile
+from fsdp_lowbit_state.packed.format.records import StoredMoment, StoredRecord
+from fsdp_lowbit_state.storage.files import reading
+from fsdp_lowbit_state.storage.protocol import Storage
+from fsdp_lowbit_state.tensors import layout
+from fsdp_lowbit_state.tensors.layout import Box, Shape
+from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
+
+
+class StoredBox(NamedTuple):
+    """A box of a tensor that lies in a record, in row-major order from ``start`` on."""
+
+    box: Box
+    record: StoredRecord
+    start: int
+
+
+class Selection(NamedTuple):
+    """A box of one weight or of one parameter's state, and the stored boxes that cover it."""
+
+    name: str
+    shape: Shape
+    box: Box
+    stored: list[StoredBox]
+
+    def tensor(self, field: str, dtype: torch.dtype | None = None) -> SavedTensor:
+        """One field, which can be read within the box. It is zero where a rank had no state."""
+
+        def piece(box: Box, moment: StoredMoment, start: int) -> Piece:
+            return Piece(box, lambda verified: moment, start, (moment.dtype, moment.codec))
+
+        own = [(box, x.fields[field], start) for box, x, start in self.stored if field in x.fields]
+        dtypes = [moment.dtype for _, moment, _ in own] or [torch.float32]
+        dtype = dtype or functools.reduce(torch.promote_types, dtypes)
+        return SavedTensor(self.shape, dtype, [piece(*parts) for parts in own])
+
+
+def leading_record(*selections: Selection) -> StoredRecord | None:
+    """The record with the highest step, whose scalars stand for all. None if none has state."""
+    found = (stored.record for selection in selections for stored in selection.stored)
+    with_state = [record for record in found if record.fields or record.scalars]
+    return max(with_state, key=lambda record: record.step, default=None)
+
+
+class Checkpoint:
+    """Opens a rank's files only once something is needed from them."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.manifest = storage, manifest.read(storage)
+        self._files: dict[int, list[DataFile]] = {}
+        self._records: dict[int, dict[tuple[str, str], StoredRecord]] = {}
+
+    def select(self, section: str, name: str, box: Box | None = None) -> Selection:
+        """Find a box of a tensor, by default all of it."""
+        info, found = self.manifest.sections[section][name], []
+        box = layout.whole(info.shape) if box is None else box
+        for index in info.layout.pieces(info.shape, box) if layout.numel(box) else ():
+            boxes = info.layout.boxes(info.shape, index)
+            needed = [own for own in boxes if layout.numel(layout.intersection(own, box))]
+            if needed:
+                stored = self._locate(self.manifest.owner(info, index), section, name, boxes)
+                found += [one for one in stored if one.box in needed]
+        return Selection(name, info.shape, box, found)
+
+    def select_first_element(self, section: str, name: str) -> Selection:
+        """Enough to learn a tensor's fields and scalars, from the files of only one rank."""
+        shape = self.manifest.sections[section][name].shape
+        return self.select(section, name, layout.whole([min(size, 1) for size in shape]))
+
+    def select_version(self, rank: int, section: str, name: str) -> list[Selection]:
+        """What a rank itself held of a tensor whose replicas differ. It may have held nothing."""
+        record = self.records(rank, name).get((section, name))
+        if not (boxes := record and record.boxes.get(name)):
+            return []
+        whole = layout.whole(shape := self.manifest.sections[section][name].shape)
+        if any(len(box) != len(whole) or layout.intersection(box, whole) != box for box in boxes):
+            raise self._error(f"is damaged: a box lies outside {name!r}")
+        return [
+            Selection(name, shape, x.box, [x]) for x in self._locate(rank, section, name, boxes)
+        ]
+
+    def has_object(self, key: str, rank: int) -> bool:
+        return any(key in file.arrays for file in self.files(rank, key))
+
+    def object(self, key: str, rank: int | None = None) -> Any:
+        """Read an object, by default from the first rank that had one under ``key``."""
+        for file in self.files(self.manifest.objects[key] if rank is None else rank, key):
+            if key in file.arrays:
+                with reading(file.path):
+                    return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
+        raise self._error(f"has a gap: no file has {key!r}")
+
+    def records(self, rank: int, wanted: str) -> dict[tuple[str, str], StoredRecord]:
+        """A rank's records, by section and name."""
+        if rank not in self._records:
+            stored = map(records.stored_records, self.files(rank, wanted))
+            self._records[rank] = {key: value for part in stored for key, value in part.items()}
+        return self._records[rank]
+
+    def _locate(self, rank: int, section: str, name: str, boxes: list[Box]) -> list[StoredBox]:
+        """Find the boxes of a rank's piece, which follow each other in its record."""
+        *starts, numel = itertools.accumulate(map(layout.numel, boxes), initial=0)
+        record = self.records(rank, name).get((section, name))
+        if (
+            record is None
+            or record.starts[name] + numel > record.numel
+            or (section == manifest.MODEL and records.VALUES not in record.fields)
+        ):
+            files = [info.name for info in self.manifest.files[rank]]
+            lack = f"rank {rank}'s files {files} lack their piece of {name!r} in the {section}"
+            raise self._error(f"has a gap: {lack}")
+        pairs = zip(boxes, starts, strict=True)
+        return [StoredBox(box, record, record.starts[name] + start) for box, start in pairs]
+
+    def files(self, rank: int, wanted: str) -> list[DataFile]:
+        """Open a rank's files. An error says which tensor or object was ``wanted``."""
+        if rank not in self._files:
+            try:
+                self._files[rank] = [DataFile(self.storage, i) for i in self.manifest.files[rank]]
+            except CheckpointError as error:
+                raise CheckpointError(f"{error} It was opened for {wanted!r}.") from error
+        return self._files[rank]
+
+    def _error(self, what: str) -> CheckpointError:
+        return CheckpointError(f"{str(self.storage.path)!r} {what}.")

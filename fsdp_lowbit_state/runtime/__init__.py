@@ -1,0 +1,1 @@
+"""Plumbing for processes: errors across ranks, signals, threads and devices."""

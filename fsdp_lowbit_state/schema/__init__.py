@@ -1,0 +1,1 @@
+"""What optimizer state consists of: algorithms, fields, groups, names, and the rules for them."""

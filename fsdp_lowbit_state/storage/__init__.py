@@ -1,0 +1,1 @@
+"""Where checkpoints are kept. Packed checkpoints reach the file system only through `Storage`."""

@@ -1,0 +1,1 @@
+"""Codecs, chunked views of tensors, and boxes within tensors. Nothing here communicates."""
