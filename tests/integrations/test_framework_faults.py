@@ -69,7 +69,7 @@ def of_another_model(job, folder):
     [
         (empty, "holds no optimizer state"),
         (cut_short, "Cannot read|cut short"),
-        (of_another_model, "is of other parameters"),
+        (of_another_model, "does not match the optimizer. It lacks"),
     ],
     ids=["empty", "cut-short", "another-model"],
 )
