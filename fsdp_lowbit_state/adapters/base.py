@@ -54,14 +54,12 @@ class Adapter(ABC):
             keeps its own.
         mixin: A class whose methods override the optimizer's, if it needs help to train.
         counts_by_group: Whether a group has one step count for all its parameters.
-        is_portable: Whether we replace the optimizer's state dict. False for the default adapter.
     """
 
     algorithm: Algorithm = ADAM
     flags: frozenset[str] = frozenset()
     mixin: ClassVar[type | None] = None
     counts_by_group: ClassVar[bool] = False
-    is_portable: ClassVar[bool] = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
@@ -76,12 +74,12 @@ class Adapter(ABC):
         """Give the parameter, which has no state, the state that its first step would."""
 
     def clear(self, slot: Slot) -> None:
-        """Drop the parameter's state. A load begins each parameter with this, if `can_free`."""
+        """Drop the parameter's state. A load calls this first, unless `can_free` is False."""
         self.optimizer.state.pop(slot.param, None)
 
     def take_master_from_weights(self, slot: Slot) -> None:
-        """Make the new master equal to the weights, which may be loaded until the next step."""
-        raise NotImplementedError("an algorithm that has masters needs this")
+        """Set the master to the weights. The weights may still be loaded before the next step."""
+        raise NotImplementedError("an adapter with master weights must implement this method")
 
     def doubt_master(self, slot: Slot) -> None:  # noqa: B027
         """Note that the loaded master may be one that the library saved, but never updated."""

@@ -25,9 +25,9 @@ _ALGORITHMS = {
     "momentum": algorithms.SGD,
     "rmsprop": algorithms.RMSPROP,
 }
-# Clipping the update's norm is all that sets these apart.
+# Without clipping of the update's norm, LAMB is Adam and LARS is SGD.
 _WITHOUT_CLIPPING = {"lamb": "adam", "lars": "momentum"}
-# By the key that each adds to a parameter's state.
+# Options of bitsandbytes 0.48, by the key that each adds to a parameter's state.
 _REMOVED_OPTIONS = {"gnorm_vec": "percentile_clipping", "max1": "block_wise=False"}
 
 
@@ -37,7 +37,7 @@ def _layouts(optimizer: Any) -> dict[tuple[int, ...], native.BnbLayout]:
 
 
 def _layout_of(optimizer: Any, param: Tensor, *indices: int) -> native.BnbLayout:
-    if indices not in (layouts := _layouts(optimizer)):  # the state is older than our mixin
+    if indices not in (layouts := _layouts(optimizer)):  # the state was made before our call
         layouts[indices] = native.guess_bnb_layout(optimizer.state[param], param.device)
     return layouts[indices]
 
@@ -124,9 +124,9 @@ class BitsAndBytesAdapter(Adapter):
         )
 
     def _note_overrides(self) -> None:
-        """Remember which parameters the modules' overrides are for, whenever that can be seen.
+        """Remember which parameters the modules' overrides apply to, while that can be seen.
 
-        After a forward pass without a backward, FSDP2 leaves other parameters in its modules.
+        After a forward pass without a backward, FSDP2's modules hold gathered copies instead.
         """
         self._overrides = vars(self.optimizer).setdefault("_overrides_by_index", {})
         triples = self.optimizer.mng.module_weight_config_triple
@@ -136,7 +136,7 @@ class BitsAndBytesAdapter(Adapter):
 
     def allocate(self, slot: Slot) -> None:
         if not self._has_checked_overrides:
-            # Otherwise only the first step looks, when a 32-bit override would come too late.
+            # bitsandbytes checks in the first step, which is too late for a 32-bit override.
             self.optimizer.check_overrides()
             self._has_checked_overrides = True
         if slot.index in self._overrides:
@@ -171,7 +171,7 @@ class PytorchLARSAdapter(Adapter):
         self.optimizer.state[slot.param]["momentum_buffer"] = torch.zeros_like(slot.param)
 
     def get_step(self, slot: Slot) -> float:
-        return 1  # all that counts is whether there has been one
+        return 1  # it matters only whether there has been a step
 
     def set_step(self, slot: Slot, step: int) -> None:
         pass

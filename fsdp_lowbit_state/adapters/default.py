@@ -22,8 +22,6 @@ _MAX_FACTOR = 1 << 18  # elements
 class DefaultAdapter(Adapter):
     """Knows nothing of the algorithm, so it tells each field's kind from its value."""
 
-    is_portable = False
-
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self.algorithm = Algorithm(type(optimizer).__name__)

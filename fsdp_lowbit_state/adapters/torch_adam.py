@@ -15,7 +15,7 @@ class TorchAdamAdapter(Adapter):
         return inspect.unwrap(type(optimizer).step) is inspect.unwrap(Adam.step)
 
     def allocate(self, slot: Slot) -> None:
-        # Adam allocates only on its way through the gradients, so this mirrors it.
+        # Adam allocates only inside its step, so this repeats what it does there.
         param, group = slot.param, slot.group
         is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
         state = self.optimizer.state[param]

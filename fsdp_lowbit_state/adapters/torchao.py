@@ -40,7 +40,7 @@ class _Fp32Buffers:
     """Lets bf16 DTensor parameters train.
 
     A quantized buffer claims its parameter's dtype, but forgets the claim inside a DTensor, which
-    then disagrees with its own shard. It decodes to fp32, so we have both say that.
+    then disagrees with its own shard. The buffer decodes to fp32, so we declare both as fp32.
     """
 
     def _new_buffer(self, p: Tensor, signed: bool) -> Tensor:

@@ -4,8 +4,8 @@ Note [Masters wait for the first step]
 Master weights depend on the model's weights in two cases: a checkpoint has none, so they are taken
 from the weights; or they are stored as remainders, so the weights are their high halves. But the
 model may be loaded after the optimizer, and with weights that were rounded another way (to even,
-or from a master in fp16), which would move a master by a whole bf16 step. So a load only notes
-what is owed, and the next step settles it. As with fp32 masters, loading leaves the model alone.
+or from a master in fp16), which would move a master by a whole bf16 step. So a load only records
+which masters are pending, and the next step completes them. Loading never changes the model.
 """
 
 import warnings
@@ -24,11 +24,11 @@ from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, ScaledMoment, writable_flat
 
 # For each parameter, the high halves of its master on the host, or None to take the weights.
-_Unsettled = dict[Tensor, Tensor | None]
+_Pending = dict[Tensor, Tensor | None]
 
 
 class _Weights(Moment):
-    """A master that is nothing but the weights. Those are not the optimizer's to load."""
+    """A master that is just the weights. Filling it does nothing, since the model loads those."""
 
     def __init__(self, param: Tensor) -> None:
         self._weights = PlainMoment(sharding.local(param).detach())
@@ -44,12 +44,12 @@ class _Weights(Moment):
 class _SplitMaster(Moment):
     """An fp32 master whose bits are ``(bf16 weight << 16) + signed remainder``."""
 
-    def __init__(self, param: Tensor, remainders: Tensor, unsettled: _Unsettled) -> None:
-        self._param, self._remainders, self._unsettled = param, remainders, unsettled
+    def __init__(self, param: Tensor, remainders: Tensor, pending: _Pending) -> None:
+        self._param, self._remainders, self._pending = param, remainders, pending
         self.shape, self.device = remainders.shape, remainders.device
 
     def read(self, start: int, stop: int) -> Tensor:
-        if (weights := self._unsettled.get(self._param)) is None:
+        if (weights := self._pending.get(self._param)) is None:
             weights = sharding.local(self._param).detach()
         high = weights.reshape(-1)[start:stop].to(self.device).view(torch.int16)
         return ((high.int() << 16) + self._remainders.reshape(-1)[start:stop]).view(torch.float32)
@@ -61,17 +61,17 @@ class _SplitMaster(Moment):
                 bits, part = values.float().view(torch.int32), slice(start, start + len(values))
                 low[part] = bits.short()
                 high[part] = ((bits + 0x8000) >> 16).short()
-        self._unsettled[self._param] = high.view(torch.bfloat16).view(self.shape)
+        self._pending[self._param] = high.view(torch.bfloat16).view(self.shape)
 
 
-class _AnyShard:
+class _EmptyAndZeroShards:
     """Lets shards train that are empty, or whose gradient is zero, as sharding makes common."""
 
-    _unsettled: _Unsettled
+    _pending: _Pending
     _doubted: dict[Tensor, str | int]
 
     def _apply_scale(self, name: str, unscaled: Tensor, scaled: Any, scale: Tensor) -> None:
-        if unscaled.numel() == 0:  # which has no maximum
+        if unscaled.numel() == 0:  # an empty shard has no maximum
             return
         super()._apply_scale(name, unscaled, scaled, scale)  # type: ignore[misc]
         if _is_quantized(scaled):  # zeros have been divided by a scale of zero
@@ -79,14 +79,14 @@ class _AnyShard:
 
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         if state_name == MASTER:  # the caller's master replaces the loaded one
-            self._unsettled.pop(param, None)
+            self._pending.pop(param, None)
             self._doubted.pop(param, None)
         super().set_scaled_state(param, state_name, unscaled_state)  # type: ignore[misc]
 
 
 class FusedAdamAdapter(Adapter):
     flags = frozenset({"step"})
-    mixin = _AnyShard
+    mixin = _EmptyAndZeroShards
     counts_by_group = True
 
     @classmethod
@@ -99,10 +99,10 @@ class FusedAdamAdapter(Adapter):
         super().__init__(optimizer)
         if self.optimizer.master_weights:
             self.algorithm = algorithms.ADAM_WITH_MASTERS
-        if not hasattr(optimizer, "_unsettled"):
-            self.optimizer._unsettled, self.optimizer._doubted = {}, {}
-            optimizer.register_step_pre_hook(_settle)
-        self._unsettled: _Unsettled = self.optimizer._unsettled
+        if not hasattr(optimizer, "_pending"):
+            self.optimizer._pending, self.optimizer._doubted = {}, {}
+            optimizer.register_step_pre_hook(_complete_masters)
+        self._pending: _Pending = self.optimizer._pending
         self._steps: dict[int, int] = {}  # the highest that this load has given each group
 
     def allocate(self, slot: Slot) -> None:
@@ -115,23 +115,23 @@ class FusedAdamAdapter(Adapter):
 
     def clear(self, slot: Slot) -> None:
         super().clear(slot)
-        self._unsettled.pop(slot.param, None)
+        self._pending.pop(slot.param, None)
         self.optimizer._doubted.pop(slot.param, None)
         self.set_step(slot, 0)
 
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         param = slot.param
         moments = {name: _stored(self.optimizer, param, name) for name in self.state(slot)}
-        is_owed = param in self._unsettled and self._unsettled[param] is None
+        is_pending = param in self._pending and self._pending[param] is None
         # An fp32 parameter is given a master too, but the kernel never updates it.
-        if MASTER in moments and (is_owed or param.dtype == torch.float32):
+        if MASTER in moments and (is_pending or param.dtype == torch.float32):
             moments[MASTER] = _Weights(param)
         return moments
 
     def take_master_from_weights(self, slot: Slot) -> None:
         if not isinstance(master := _stored(self.optimizer, slot.param, MASTER), _SplitMaster):
             master.fill(_Weights(slot.param))
-            self._unsettled[slot.param] = None
+            self._pending[slot.param] = None
 
     def doubt_master(self, slot: Slot) -> None:
         # FusedAdam gives an fp32 parameter a master, and leaves it at the initial weights.
@@ -168,7 +168,7 @@ def _stored(optimizer: Any, param: Tensor, name: str) -> Moment:
     if shard.dtype == torch.float16:
         return ScaledMoment(shard, optimizer._scales[param][name], 32752)
     if shard.dtype == torch.int16:
-        return _SplitMaster(param, shard, optimizer._unsettled)
+        return _SplitMaster(param, shard, optimizer._pending)
     return native.tensor_moment(shard)
 
 
@@ -181,7 +181,7 @@ def _rounds_to(master: Moment, weights: Moment) -> bool:
 
 
 @torch.no_grad()
-def _settle(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _complete_masters(optimizer: Any, args: Any, kwargs: Any) -> None:
     """See Note [Masters wait for the first step]. A frozen parameter waits until it trains."""
     for param in [param for param in optimizer._doubted if param.requires_grad]:
         if not _rounds_to(_stored(optimizer, param, MASTER), _Weights(param)):
@@ -192,8 +192,8 @@ def _settle(optimizer: Any, args: Any, kwargs: Any) -> None:
                 f"delete {MASTER!r} from the saved state, and load it again."
             )
         del optimizer._doubted[param]
-    for param in [param for param in optimizer._unsettled if param.requires_grad]:
-        high = optimizer._unsettled.pop(param)
+    for param in [param for param in optimizer._pending if param.requires_grad]:
+        high = optimizer._pending.pop(param)
         if not optimizer.state.get(param):
             continue
         if high is None:

@@ -172,6 +172,11 @@ torchao_adam = TORCHAO.add(
     "pytorch/ao#3934 (related)",
     members="_new_buffer",
 )
+TORCHAO.add(
+    "torchao.optim.subclass_8bit:OptimState8bit",
+    "It and its 4-bit and fp8 siblings lack aten.maximum, which amsgrad needs.",
+    members="implements codes scale qmap",
+)
 
 BITSANDBYTES = Feature(Library("bitsandbytes", "0.48", "0.51"), "its optimizers")
 bnb_optimizer = BITSANDBYTES.add(

@@ -21,7 +21,11 @@ from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import folders, loading
-from fsdp_lowbit_state.integrations.accelerate_fsdp import full_file, optimizer_folder, uses_ours
+from fsdp_lowbit_state.integrations.accelerate_fsdp import (
+    full_file,
+    has_protected_optimizer,
+    optimizer_folder,
+)
 from fsdp_lowbit_state.integrations.switch import OTHER_ENGINES
 from fsdp_lowbit_state.optimizer.attach import is_portable, is_protected
 from fsdp_lowbit_state.optimizer.wrappers import stateful_wrapper
@@ -63,7 +67,7 @@ def _save_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not uses_ours(self):
+    if not has_protected_optimizer(self):
         return original(self, output_dir, *args, **kwargs)
     with _patched_for(self):
         # With automatic naming, accelerate picks a new folder and refuses one that exists.
@@ -81,7 +85,7 @@ def _load_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not uses_ours(self):
+    if not has_protected_optimizer(self):
         return original(self, input_dir, *args, **kwargs)
     if input_dir is not None:
         input_dir = str(folder := local_path(input_dir))
@@ -107,7 +111,7 @@ def _patched_for(accelerator: Any) -> Iterator[None]:
 def require_known_sharding(
     accelerator: Any, models: Sequence[nn.Module], optimizers: Sequence[Any]
 ) -> None:
-    """Without a plugin, accelerate takes rank 0's state for that of all ranks."""
+    """Without a plugin, accelerate assumes that all ranks have rank 0's state."""
     if accelerator.distributed_type.name in ("FSDP", *OTHER_ENGINES):
         return
     params: list[Any] = [param for model in models for param in model.parameters()]
@@ -133,7 +137,7 @@ def _is_sharded(param: Any) -> bool:
 
 
 def has_portable_state(optimizer: Any) -> bool:
-    """Any other optimizer's state dict may have a form of its own."""
+    """Whether the state dict is sure to have torch's usual structure."""
     return is_portable(optimizer) and stateful_wrapper(optimizer) is None
 
 
@@ -182,7 +186,7 @@ def _load_accelerator_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Without FSDP, keep the fp32 state off the GPU, and see that there is some."""
+    """Without FSDP, keep the fp32 state off the GPU, and refuse a checkpoint that has none."""
     others = (schedulers, dataloaders, process_index, scaler)
     if not any(map(is_protected, optimizers)):
         return original(input_dir, models, optimizers, *others, map_location, *args, **kwargs)

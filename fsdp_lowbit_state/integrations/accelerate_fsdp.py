@@ -28,12 +28,12 @@ from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.runtime.collective import failing_together
 
 
-def uses_ours(accelerator: Any) -> bool:
+def has_protected_optimizer(accelerator: Any) -> bool:
     return any(map(is_protected, accelerator._optimizers))
 
 
 def _model_folder(folder: Any, index: int) -> Path:
-    """Where accelerate keeps sharded weights, and we a packed model with its optimizers."""
+    """accelerate's folder for sharded weights. We put a packed model and its optimizers there."""
     return Path(folder, f"{FSDP_MODEL_NAME}_{index}")
 
 
@@ -46,7 +46,7 @@ def _weights(model: nn.Module, adapter_only: bool) -> api.Weights:
 
 
 def _uses_dcp(use_dcp: bool = True) -> bool:
-    """Takes the arguments after ``adapter_only``, of which accelerate 1.11 has none."""
+    """Parse the arguments after ``adapter_only``. accelerate 1.11 has none."""
     return use_dcp
 
 
@@ -56,9 +56,9 @@ def _gathers_adapters(fsdp_plugin: Any, model: nn.Module, adapter_only: bool) ->
 
 
 def _trainable_only() -> contextlib.AbstractContextManager[None]:
-    """Stands in for ``adapter_only``, as accelerate 1.16 does. 1.11 saves rank 0's shards alone.
+    """Do what ``adapter_only`` does in accelerate 1.16. In 1.11 it saves only rank 0's shards.
 
-    The load is then not strict, so `require_adapters` comes first.
+    The load is then not strict, so call `require_adapters` first.
     """
     prepare = fsdp_utils._prepare_sd_options
 
@@ -82,7 +82,7 @@ def _save_fsdp_model(
 ) -> None:
     save = functools.partial(original, fsdp_plugin, accelerator, model, output_dir, model_index)
     folder = _model_folder(output_dir, model_index)
-    if not uses_ours(accelerator):
+    if not has_protected_optimizer(accelerator):
         save(adapter_only, *args, **kwargs)
     elif folders.wants_packed(accelerator._optimizers):
         optimizers = _optimizers_of(accelerator, model)
@@ -92,7 +92,7 @@ def _save_fsdp_model(
         with (
             failing_together(),
             _trainable_only() if is_gathered else contextlib.nullcontext(),
-            history.trained_as_trainable(model) if is_gathered else contextlib.nullcontext(),
+            history.temporarily_trainable(model) if is_gathered else contextlib.nullcontext(),
         ):
             save(adapter_only and not is_gathered, *args, **kwargs)
             folders.remove_packed(folder)
@@ -108,12 +108,12 @@ def _save_fsdp_optimizer(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if not uses_ours(accelerator):
+    if not has_protected_optimizer(accelerator):
         original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
         return
     require_stateless_wrappers(optimizer)
     model = loading.owner(optimizer, [model, *accelerator._models])
-    if not folders.wants_packed(accelerator._optimizers):  # or else it was saved with that model
+    if not folders.wants_packed(accelerator._optimizers):  # packed state is saved with its model
         with failing_together():
             original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
 
@@ -131,7 +131,7 @@ def _load_fsdp_model(
     **kwargs: Any,
 ) -> Any:
     load = functools.partial(original, fsdp_plugin, accelerator, model, input_dir, model_index)
-    if not uses_ours(accelerator):
+    if not has_protected_optimizer(accelerator):
         return load(adapter_only, *args, **kwargs)
     if is_packed(folder := _model_folder(input_dir, model_index)):
         return api.load(folder, model, weights=_weights(model, adapter_only))
@@ -168,13 +168,13 @@ def _load_fsdp_optimizer(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if uses_ours(accelerator):
+    if has_protected_optimizer(accelerator):
         model = loading.owner(optimizer, [model, *accelerator._models])
         models = enumerate(accelerator._models)
         index = next((i for i, one in models if loading.trains(optimizer, one)), 0)
         if is_packed(folder := _model_folder(input_dir, index)):
             optimizers = _optimizers_of(accelerator, model)
-            if unwrap(optimizer) is unwrap(optimizers[0]):  # we are called once for each
+            if unwrap(optimizer) is unwrap(optimizers[0]):  # the first call loads them all
                 api.load(folder, model, optimizers, weights="none")
             return
     if not is_protected(optimizer):
@@ -187,7 +187,7 @@ def _load_fsdp_optimizer(
             if accelerator.is_main_process or not broadcast:
                 path = full_file(input_dir, OPTIMIZER_NAME, optimizer_index)
                 state_dict = loading.read_file(path)
-        loading.load_full(model, optimizer, state_dict, broadcast=broadcast)
+        loading.load_state_dict(model, optimizer, state_dict, is_full=True, broadcast=broadcast)
     elif _uses_dcp(*args, **kwargs):
         folder = optimizer_folder(input_dir, optimizer_index)
         if folder.name == folder.parent.name:  # accelerate accepts that folder itself
@@ -196,7 +196,7 @@ def _load_fsdp_optimizer(
     else:
         with failing_together():
             state_dict = _read_rank_file(input_dir, OPTIMIZER_NAME, optimizer_index)
-        loading.load_sharded(model, optimizer, state_dict)
+        loading.load_state_dict(model, optimizer, state_dict)
 
 
 def full_file(folder: Any, stem: str, index: int) -> Path:

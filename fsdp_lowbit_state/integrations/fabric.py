@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.optimizer.attach import is_protected
 from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
@@ -55,15 +54,13 @@ class _LowBit(Strategy):
         elif filter is not None or storage_options is not None:
             raise TypeError("A packed checkpoint takes neither filter nor storage_options.")
         else:
-            model, optimizers, extra = _take_apart(state)
+            model, optimizers, extra = _split_state(state)
             folders.save_packed(path, model, optimizers, extra=extra)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        path = local_path(self.broadcast(path))
-        loading.require_readable(path)
-        unfinished.require_finished_on_all_ranks(path)
+        path = loading.finished_checkpoint(self.broadcast(path))
         if state and is_packed(path):
             return _load_packed(
                 path, state if isinstance(state, dict) else {"model": state}, strict
@@ -88,13 +85,13 @@ class _LowBit(Strategy):
             if path.is_dir():
                 loading.load_folder(model, optimizer, path, key)
             elif key in remainder:
-                loading.load_full(model, optimizer, remainder.pop(key), broadcast=False)
+                loading.load_state_dict(model, optimizer, remainder.pop(key), is_full=True)
             else:
                 raise InvalidStateError(f"{str(path)!r} holds no optimizer under the key {key!r}.")
         return remainder
 
 
-def _take_apart(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict[str, Any]]:
+def _split_state(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict[str, Any]]:
     models = {key: value for key, value in state.items() if isinstance(value, nn.Module)}
     model = next(iter(models.values())) if len(models) == 1 else nn.ModuleDict(models)
     optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
@@ -103,7 +100,7 @@ def _take_apart(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict
 
 
 def _load_packed(path: Path, state: dict[str, Any], strict: bool) -> dict[str, Any]:
-    model, optimizers, rest = _take_apart(state)
+    model, optimizers, rest = _split_state(state)
     remainder = api.load(path, model, optimizers, extra=rest).extra
     for key, value in rest.items():
         if key in remainder:
@@ -121,12 +118,15 @@ class LowBitModelParallelStrategy(_LowBit, ModelParallelStrategy):
     """``ModelParallelStrategy``, for low-bit optimizers. Its one new argument is ``packed``."""
 
 
-def _as_it_is(model: nn.Module, mesh: Any) -> nn.Module:
+def _leave_unchanged(model: nn.Module, mesh: Any) -> nn.Module:
     return model
 
 
 STRATEGY_REGISTRY.register("lowbit_fsdp", LowBitFSDPStrategy, override=True)
 # A name cannot carry a `parallelize_fn`, so this is for models that the program shards itself.
 STRATEGY_REGISTRY.register(
-    "lowbit_model_parallel", LowBitModelParallelStrategy, override=True, parallelize_fn=_as_it_is
+    "lowbit_model_parallel",
+    LowBitModelParallelStrategy,
+    override=True,
+    parallelize_fn=_leave_unchanged,
 )

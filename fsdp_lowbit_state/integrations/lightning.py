@@ -20,7 +20,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
@@ -34,8 +33,8 @@ __all__ = ["LowBitFSDPStrategy", "LowBitModelParallelStrategy"]
 
 
 @dataclass
-class _Rest:
-    """All else in a checkpoint, as bytes: Lightning's ``weights_only`` decides what they may be."""
+class _TrainerState:
+    """The rest of a checkpoint. Kept as bytes, so that Lightning's ``weights_only`` applies."""
 
     checkpoint: dict[str, Any]
     weights_only: bool | None = None
@@ -46,7 +45,7 @@ class _Rest:
 
     def load_state_dict(self, data: torch.Tensor) -> None:
         file = io.BytesIO(data.numpy().data)
-        # Usual among hyperparameters. Lightning 2.6 drops `weights_only=False` under FSDP.
+        # Hyperparameters often hold these. Lightning 2.6 drops `weights_only=False` under FSDP.
         with values.allowing(type(Path()), argparse.Namespace):
             self.checkpoint = torch.load(file, map_location="cpu", weights_only=self.weights_only)
 
@@ -74,25 +73,25 @@ class _LowBit(Strategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         path = local_path(self.broadcast(filepath))
-        if not self._is_packed or storage_options is not None:  # which the stock strategy refuses
+        if not self._is_packed or storage_options is not None:  # the stock strategy refuses options
             with folders.saving_stock_files(path):
                 super().save_checkpoint(checkpoint, path, storage_options)
             return
         optimizers = self.optimizers if checkpoint.pop("optimizer_states", None) else []
-        folders.save_packed(path, self.model, optimizers, extra={"lightning": _Rest(checkpoint)})
+        folders.save_packed(
+            path, self.model, optimizers, extra={"lightning": _TrainerState(checkpoint)}
+        )
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        path = local_path(self.broadcast(checkpoint_path))
-        loading.require_readable(path)
-        unfinished.require_finished_on_all_ranks(path)
+        path = loading.finished_checkpoint(self.broadcast(checkpoint_path))
         state = self.lightning_module.trainer.state
         if is_packed(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
-            rest = _Rest({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
+            rest = _TrainerState({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
             api.load(path, self.model, optimizers, extra={"lightning": rest})
             return rest.checkpoint
 
-        # Each stock strategy goes by one of these to tell whether there are optimizers to load.
+        # Hide the optimizers from the stock strategies, which each check one of these attributes.
         with failing_together(), replaced(state, "fn", None), replaced(self, "_optimizers", []):
             checkpoint = super().load_checkpoint(path, *args, **kwargs)
         if state.fn != TrainerFn.FITTING:
@@ -110,14 +109,14 @@ class _LowBit(Strategy):
                 "alone, use load_from_checkpoint and no ckpt_path."
             )
         for optimizer, state_dict in zip(self.optimizers, saved, strict=True):
-            loading.load_full(self.model, optimizer, state_dict, broadcast=False)
+            loading.load_state_dict(self.model, optimizer, state_dict, is_full=True)
         return checkpoint
 
     def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
         require_stateless_wrappers(optimizer)
         if self._is_packed:
             return {}
-        # The stock strategies go on to number a full state's parameters, which flat ones defeat.
+        # The stock strategies replace names with numbers, which fails for flat parameters.
         options = StateDictOptions(full_state_dict=is_full, cpu_offload=True)
         return get_optimizer_state_dict(self.model, unwrap(optimizer), options=options)
 

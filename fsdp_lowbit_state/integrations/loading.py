@@ -6,7 +6,7 @@ nothing in it for this optimizer.
 
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.optimizer import by_name
 from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
 from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, is_flat
@@ -25,8 +26,9 @@ from fsdp_lowbit_state.optimizer.routes import full_state, placeholders
 from fsdp_lowbit_state.optimizer.templates import Origin
 from fsdp_lowbit_state.optimizer.wrappers import unwrap
 from fsdp_lowbit_state.runtime.collective import failing_together
-from fsdp_lowbit_state.schema import state_dicts
-from fsdp_lowbit_state.storage.files import PathLike
+from fsdp_lowbit_state.schema import rules, state_dicts
+from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.storage.files import PathLike, local_path
 
 
 def read_file(path: PathLike) -> Any:
@@ -37,18 +39,20 @@ def read_file(path: PathLike) -> Any:
         raise InvalidStateError(f"Cannot read {os.fspath(path)!r}: {str(error)!r}") from error
 
 
-def require_readable(path: Path) -> None:
-    """Check on every rank, before a loader whose collectives would wait for one that fails."""
+def finished_checkpoint(given: PathLike) -> Path:
+    """Check a path on all ranks, since a loader's collectives would wait for a failed rank."""
     with failing_together():
-        if not (path.is_dir() or zipfile.is_zipfile(path)):
+        if not ((path := local_path(given)).is_dir() or zipfile.is_zipfile(path)):
             raise InvalidStateError(f"{str(path)!r} is missing, cut short or not a checkpoint.")
+    unfinished.require_finished_on_all_ranks(path)
+    return path
 
 
 def trains(optimizer: Any, model: nn.Module) -> bool:
     """Whether all the parameters of ``optimizer`` are those of ``model``."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            module.reshard()  # after an evaluation, it still shows its gathered parameters
+            module.reshard()  # after an evaluation, the module holds gathered parameters
     return {slot.param for slot in slots(optimizer)} <= set(model.parameters())
 
 
@@ -57,8 +61,9 @@ def owner(optimizer: Any, models: Iterable[nn.Module]) -> nn.Module:
         if trains(optimizer, model):
             return model
     raise InvalidStateError(
-        "No one model has all the parameters of the optimizer, so they cannot be named. Make one "
-        "module of the models that it trains, and create it after any wrapping that replaces them."
+        "No single model has all the optimizer's parameters, so they cannot be named. Put the "
+        "models that it trains in one module. Create the optimizer after any wrapping that "
+        "replaces their parameters."
     )
 
 
@@ -74,26 +79,25 @@ def require_state(optimizer: Any, state_dict: Any) -> Any:
     return state_dict
 
 
-def load_full(model: nn.Module, optimizer: Any, state_dict: Any, *, broadcast: bool) -> None:
-    """Load whole tensors, which only rank 0 needs to have if they are to be broadcast."""
-    optimizer = unwrap(optimizer)
+def load_state_dict(
+    model: nn.Module,
+    optimizer: Any,
+    state_dict: Any,
+    is_full: bool = False,
+    broadcast: bool = False,
+) -> None:
+    """Load this rank's shards, or whole tensors. With ``broadcast``, only rank 0 has those."""
+    optimizer, index = unwrap(optimizer), ParameterIndex.of(model)
     with failing_together():
-        if broadcast and torch.distributed.get_rank() != 0:
-            state_dict = {}
-        else:
-            state_dict = _for_model(model, optimizer, state_dict)
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        if not broadcast or torch.distributed.get_rank() == 0:
+            if not state_dicts.has_names(require_state(optimizer, state_dict)):
+                params = _by_number(model, optimizer, state_dict["param_groups"])
+                name_of = {number: index.keys[param][0] for number, param in params}
+                state_dict = state_dicts.renamed(state_dict, name_of)
+            by_name.require_same_parameters(state_dict, optimizer, index)
+    options = StateDictOptions(full_state_dict=is_full, broadcast_from_rank0=broadcast)
     with failing_together():
-        set_optimizer_state_dict(model, optimizer, state_dict, options=options)
-
-
-def load_sharded(model: nn.Module, optimizer: Any, state_dict: Any) -> None:
-    """Load this rank's shards, as ``get_optimizer_state_dict`` gives them."""
-    optimizer = unwrap(optimizer)
-    with failing_together():
-        state_dict = _for_model(model, optimizer, state_dict)
-    with failing_together():
-        set_optimizer_state_dict(model, optimizer, state_dict)
+        set_optimizer_state_dict(model, optimizer, state_dict or {}, options=options)
 
 
 def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) -> None:
@@ -106,76 +110,62 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
         matches, held = index.match(entries), {slot.param for slot in slots(optimizer)}
         params = {name: index.params[own] for name, own in matches.items()}
         by_name.refuse_mismatch([], [name for name in entries if params.get(name) not in held])
-        _check_fields(optimizer, groups, entries, params, folder)
-    full_state.allocate_if_needed(
-        optimizer,
-        (
-            (param, path[0], item.size)
-            for name, param in params.items()
-            for path, item in entries[name].items()
-            if isinstance(item, dcp.TensorStorageMetadata)
-        ),
+        for problem in _other_algorithm(optimizer, groups, entries, params):
+            raise InvalidStateError(f"Cannot load {os.fspath(folder)!r}: {problem}")
+    shapes = (
+        (params[name], path[0], item.size)
+        for name, items in entries.items()
+        for path, item in items.items()
+        if isinstance(item, dcp.TensorStorageMetadata)
     )
+    full_state.allocate_if_needed(optimizer, shapes)
     with failing_together():
-        maker = placeholders.Entries(Origin(optimizer, model))
+        maker = placeholders.EntryMaker(Origin(optimizer, model))
         state = {name: maker.make(matches[name], params[name], x) for name, x in entries.items()}
         state |= placeholders.tree(extras)
-    # Apart, or DCP would mistake the groups for its old format wherever FSDP1 has an empty shard.
+    # Two loads: in one, an empty shard under FSDP1 makes DCP take the groups for its old format.
     parts = ({"param_groups": groups}, {"state": state})
     for part in parts:
         dcp.load({key: part}, checkpoint_id=folder)
-    load_sharded(model, optimizer, parts[0] | parts[1])
+    load_state_dict(model, optimizer, parts[0] | parts[1])
 
 
 def _outline(folder: Path, key: str) -> tuple[Any, dict[str, placeholders.Items]]:
     """Return a template of the saved groups, and what is saved for each parameter."""
     if not (folder / ".metadata").is_file():
         raise InvalidStateError(f"{str(folder)!r} is not a finished DCP checkpoint.")
-    saved = placeholders.under((key,), dcp.FileSystemReader(folder).read_metadata())
+    saved = placeholders.saved_under((key,), dcp.FileSystemReader(folder).read_metadata())
     groups = placeholders.tree({p: x for p, x in saved.items() if p[0] == "param_groups"})
     if not groups:
         raise InvalidStateError(f"{str(folder)!r} holds no optimizer under the key {key!r}.")
     return groups["param_groups"], dict(placeholders.section(saved, "state"))
 
 
-def _check_fields(
-    optimizer: Any,
-    groups: Any,
-    entries: Mapping[str, placeholders.Items],
-    params: Mapping[str, torch.Tensor],
-    folder: PathLike,
-) -> None:
-    """Refuse the folder of another algorithm before anything is read."""
-    if not (adapter := adapter_of(optimizer)).is_portable:
+def _other_algorithm(
+    optimizer: Any, groups: Any, entries: Mapping[str, Any], params: Mapping[str, torch.Tensor]
+) -> Iterator[Problem]:
+    """Notice from the metadata that another algorithm saved the folder."""
+    remedy = "Resume with the optimizer that saved it."
+    if not is_portable(optimizer):
         expected = optimizer.defaults.keys() & optimizer.param_groups[0].keys()
         if missing := sorted({key for group in groups or () for key in expected - group.keys()}):
-            raise InvalidStateError(
-                f"{os.fspath(folder)!r} lacks the settings {missing}, so it was not saved by "
-                f"{type(optimizer).__name__}. Resume with the optimizer that saved it."
-            )
+            name = type(optimizer).__name__
+            yield Problem(f"it lacks the settings {missing}, so it was not saved by {name}", remedy)
         return
-    group_of = {slot.param: slot.group for slot in slots(optimizer)}
+    remedy += (
+        " If that was FusedAdam or bitsandbytes without this package, see what "
+        "`fsdp-lowbit-state convert --to dcp` makes of it."
+    )
+    algorithm, group_of = (
+        adapter_of(optimizer).algorithm,
+        {x.param: x.group for x in slots(optimizer)},
+    )
     for name, items in entries.items():
         fields = {path[0] for path in items}
-        if missing := sorted(
-            {"step", *adapter.algorithm.required(group_of[params[name]])} - fields
-        ):
-            raise InvalidStateError(
-                f"{os.fspath(folder)!r} has {sorted(fields)} for parameter {name!r}, but "
-                f"not {missing}. It was saved by another algorithm, or by FusedAdam or "
-                "bitsandbytes without this package. Resume with the optimizer that saved it, "
-                "or see what `fsdp-lowbit-state convert --to dcp` makes of it."
-            )
-
-
-def _for_model(model: nn.Module, optimizer: Any, state_dict: Any) -> Any:
-    """Key ``state_dict`` by name, and check that it has state for just this optimizer."""
-    index = ParameterIndex.of(model)
-    if not state_dicts.has_names(require_state(optimizer, state_dict)):
-        params = _by_number(model, optimizer, state_dict["param_groups"])
-        state_dict = state_dicts.renamed(state_dict, {k: index.keys[p][0] for k, p in params})
-    by_name.require_same_parameters(state_dict, optimizer, index)
-    return state_dict
+        for problem in rules.check_fields(algorithm, group_of[params[name]], fields - {"step"}):
+            yield Problem(problem.what, remedy, (name,))
+        if "step" not in fields:
+            yield Problem("'step' is missing", remedy, (name,))
 
 
 def _by_number(model: nn.Module, optimizer: Any, groups: Any) -> Iterable[tuple[int, torch.Tensor]]:

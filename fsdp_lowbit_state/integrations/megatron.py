@@ -1,4 +1,4 @@
-"""Mends the checkpoints of Megatron-Core's DistributedOptimizer, which offers no hook for it."""
+"""Fixes the checkpoints of Megatron-Core's DistributedOptimizer, which offers no hook for it."""
 
 import contextlib
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def _set_state(
 
 
 def _checked_master(optimizer: DistributedOptimizer, param: Tensor, master: Tensor) -> Tensor:
-    """Return ``master`` as the optimizer keeps it, or refuse it if it is of the other kind.
+    """Return ``master`` in the optimizer's dtype, or refuse a mix-up of masters and remainders.
 
     `fully_reshardable` saves int16 remainders as fp32, and up to 0.21 does not cast them back.
     Nothing in such a checkpoint says which kind it holds, so only the values can.
@@ -53,7 +53,7 @@ def _checked_master(optimizer: DistributedOptimizer, param: Tensor, master: Tens
 
 @upstream.megatron_plan.patch
 def _plan_load(original: Callable[..., Any], self: MCoreLoadPlanner) -> Any:
-    """Refuse the other kind of master in `dp_reshardable`, which the read would silently cast."""
+    """Refuse a mix-up of masters and remainders in `dp_reshardable`, which a read would cast."""
     for tensor in self.shapes_validation_sharded_tensors:
         saved = self.metadata.state_dict_metadata.get(tensor.key)
         if saved and ".gbuf_idx_" in tensor.key and tensor.key.endswith(".param"):
@@ -81,7 +81,7 @@ def _other_kind(where: str, *, has_remainders: bool) -> InvalidStateError:
 def _load_parameters(
     original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[Any, Any]
 ) -> None:
-    """Refuse what was saved with the fault that `_cut_into_parameters` avoids."""
+    """Refuse state that was saved out of place, which `_cut_into_parameters` prevents."""
     params = (param for buffer in self.buffers for param in buffer.param_index_map)
     for index, param in enumerate(params):
         entry = state_dict.get(index, {})
@@ -99,7 +99,7 @@ def _load_parameters(
 def _shift(master: Tensor | None, param: Tensor) -> int:
     """How far into the weights ``master`` really begins. 0 also if it is not found there."""
     if master is None or type(param.data) is not Tensor or param.dim() < 2:
-        return 0  # quantized weights are too coarse to tell, and a vector's too alike
+        return 0  # quantized weights are too coarse to compare, and a vector's values too alike
     probe, weights = master.flatten()[:_PROBE].float(), param.flatten()[:_FARTHEST_SHIFT]
     if len(probe) < _PROBE or not probe.any():
         return 0

@@ -1,4 +1,4 @@
-"""Mends the loading of peft's adapters into an FSDP model, which can silently load none of them."""
+"""Fixes the loading of peft's adapters into an FSDP model, which can silently load none of them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -20,15 +20,15 @@ def require_adapters(model: Any, weights: Mapping[str, Any]) -> None:
     for param, own in index.keys.items():
         if param.requires_grad and saved.isdisjoint(own):
             raise InvalidStateError(
-                f"The checkpoint lacks the adapter weight {own[0]!r}. It is of another peft "
-                "configuration, or an older accelerate saved it without this package, and then it "
-                "holds rank 0's shards alone."
+                f"The checkpoint lacks the adapter weight {own[0]!r}. Use the peft configuration "
+                "that saved it. If an older accelerate saved it without this package, it holds "
+                "only rank 0's shards and cannot be resumed."
             )
 
 
 @contextlib.contextmanager
 def restoring_adapters(model: Any) -> Iterator[None]:
-    """Stand in for the two methods of ``model`` that ``set_peft_model_state_dict`` trips over."""
+    """Replace the two methods of an FSDP1 model that ``set_peft_model_state_dict`` misuses."""
     get, load = model.state_dict, model.load_state_dict
 
     def state_dict() -> Any:

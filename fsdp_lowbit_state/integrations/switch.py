@@ -14,7 +14,7 @@ from fsdp_lowbit_state.optimizer.checkpointable import (
     require_stock_routes,
 )
 
-# accelerate's names for those that keep optimizer state, and checkpoint it, in their own way.
+# accelerate's names for the engines that keep and checkpoint optimizer state in their own way.
 OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 _options: dict[str, bool] = {}  # for `make_fsdp_checkpointable`. Empty while we are disabled.

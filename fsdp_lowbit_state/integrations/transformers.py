@@ -79,12 +79,12 @@ def _save_checkpoint(
     with (
         unfinished.marked(folder),
         failing_together(),
-        # Collectives follow it, which would wait for a rank 0 that has failed.
+        # Collectives follow `save_model`, and would wait for a rank 0 that has failed in it.
         replaced(self, "save_model", functools.partial(_together, self.save_model)),
         replaced(self, "_push_from_checkpoint", pushes.append),
     ):
         original(self, model, trial, *args, **kwargs)
-    with failing_together():  # after which no rank's marker can be uploaded
+    with failing_together():  # wait until every rank has removed its marker, before any upload
         pass
     for pushed in pushes:
         self._push_from_checkpoint(pushed)

@@ -2,7 +2,7 @@
 
 We swap the optimizer's class for a subclass. Attributes on the instance would not do, because
 Lightning's wrappers inherit from the class of the optimizer and call its methods on themselves.
-``step`` is left alone, since a scheduler that was made earlier has already taken hold of it.
+``step`` is left alone, since a scheduler that was made earlier has already wrapped it.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.adapters.default import DefaultAdapter
 from fsdp_lowbit_state.adapters.registry import Match, find_adapter
-from fsdp_lowbit_state.optimizer import history, portable
+from fsdp_lowbit_state.optimizer import history, portable, restoring
 from fsdp_lowbit_state.optimizer.wrappers import unwrap, wrapper_chain
 
 
@@ -29,15 +29,15 @@ class Checkpointable:
         for hook in optimizer._optimizer_state_dict_pre_hooks.values():
             hook(optimizer)
         state_dict = portable.state_dict(adapter_of(optimizer))
-        return _passed_through(optimizer._optimizer_state_dict_post_hooks, optimizer, state_dict)
+        return _apply_hooks(optimizer._optimizer_state_dict_post_hooks, optimizer, state_dict)
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         # `move_to_device` is bitsandbytes' argument. State always ends up where it is allocated.
         optimizer = unwrap(self)
         if hooks := optimizer._optimizer_load_state_dict_pre_hooks:
-            state_dict = _passed_through(hooks, optimizer, dict(state_dict))
-        portable.load_state_dict(adapter_of(optimizer), state_dict)
+            state_dict = _apply_hooks(hooks, optimizer, dict(state_dict))
+        restoring.load_state_dict(adapter_of(optimizer), state_dict)
         history.note_state(optimizer)
         for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
             hook(optimizer)
@@ -86,7 +86,7 @@ def _subclass(original: type, match: Match) -> type:
         # pickle would look the class up by name, and find the original.
         return _new, (original, match), self.__getstate__()
 
-    # Others go by the name: transformers looks for "bitsandbytes" in it.
+    # Keep the class's name, in which transformers looks for "bitsandbytes".
     namespace = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
@@ -100,7 +100,7 @@ def _new(original: type, match: Match) -> Any:
     return object.__new__(_subclass(original, match))
 
 
-def _passed_through(hooks: Any, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+def _apply_hooks(hooks: Any, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     for hook in hooks.values():
         if (result := hook(optimizer, state_dict)) is not None:
             state_dict = result

@@ -22,7 +22,7 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
 
     From now on ``state_dict()`` returns fp32 moments under torch's names, on the host, shaped and
     sharded like each parameter, and ``load_state_dict()`` requantizes them. Neither communicates.
-    An optimizer that has no adapter but keeps ordinary tensors goes on working as it did.
+    Any other optimizer keeps its own state dict, provided that its state is ordinary tensors.
 
     It may be called more than once, and before or after sharding, a scheduler or the first step.
 
@@ -47,7 +47,7 @@ def protect(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     _check_state(inner)
     if packed:
         wrappers.require_stateless_wrappers(optimizer)
-    # Wrappers such as timm's Lookahead skip `Optimizer.__init__`, and do all their saving alone.
+    # Wrappers such as timm's Lookahead skip `Optimizer.__init__`, and save everything themselves.
     if not all(hasattr(inner, name) for name in _HOOKS):
         if packed:
             raise UnsupportedOptimizerError(
@@ -90,12 +90,14 @@ def _check_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
-    held = [one for one in wrappers.held_optimizers(optimizer) if not attach.is_protected(one)]
-    # Trainer's layer-wise optimizers and SAM leave theirs out of the state dict.
+    held = [
+        inner for inner in wrappers.held_optimizers(optimizer) if not attach.is_protected(inner)
+    ]
+    # Trainer's layer-wise optimizers and SAM leave their inner optimizers out of the state dict.
     leaves_them_out = type(optimizer).state_dict is Optimizer.state_dict and any(
-        wrappers.has_own_state(one, optimizer) for one in held
+        wrappers.has_own_state(inner, optimizer) for inner in held
     )
-    # torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer have low-bit state in it.
+    # torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer may hold low-bit optimizers.
     if not hasattr(optimizer, "state") or leaves_them_out or any(map(_is_low_bit, held)):
         raise UnsupportedOptimizerError(
             f"Cannot checkpoint {name}: it keeps its state in other optimizers, in a layout of its "

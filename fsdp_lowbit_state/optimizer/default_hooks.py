@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fsdp_lowbit_state.optimizer import by_name, history, saved_state, templates
+from fsdp_lowbit_state.optimizer import by_name, history, restoring, templates
 from fsdp_lowbit_state.schema import rules, state_dicts
 
 
@@ -18,7 +18,7 @@ def register_hooks(optimizer: Optimizer) -> None:
 
 def _after_save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     templates.mark(state_dict["param_groups"], templates.Origin(optimizer))
-    state_dict |= saved_state.shard_marks(optimizer)
+    state_dict |= restoring.shard_marks(optimizer)
 
 
 def _before_load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,19 +28,19 @@ def _before_load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[st
             if isinstance(value, Tensor):
                 with rules.naming_parameter(key, value.size()):
                     rules.enforce(rules.check_not_quantized(name, value.dtype))
-    saved_state.check_shard_marks(optimizer, state_dict)
+    restoring.check_shard_marks(optimizer, state_dict)
     return dict(by_name.in_live_order(state_dict, optimizer))
 
 
 def _after_load(optimizer: Optimizer) -> None:
-    """torch keeps the tensors that it is given. Those of a mapped file die with the next save."""
+    """Copy any state that is still mapped from a file, which the next save may overwrite."""
     history.note_state(optimizer)
     for entry in optimizer.state.values():
         for key, value in entry.items() if isinstance(entry, dict) else ():
-            if _is_borrowed(value):
+            if _is_mapped(value):
                 entry[key] = value.clone()
 
 
-def _is_borrowed(value: Any) -> bool:
+def _is_mapped(value: Any) -> bool:
     is_dense = type(value) is Tensor and not value.is_sparse
     return is_dense and value.is_cpu and not value.untyped_storage().resizable()

@@ -20,9 +20,9 @@ def mark_trained(params: Iterable[Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def trained_as_trainable(model: nn.Module) -> Iterator[None]:
-    """For a library that saves only the trainable parameters."""
-    model.state_dict()  # after an evaluation, this has FSDP2 show its own parameters again
+def temporarily_trainable(model: nn.Module) -> Iterator[None]:
+    """Unfreeze the parameters that were trained, for a library that saves only trainable ones."""
+    model.state_dict()  # after an evaluation, this makes FSDP2 put its sharded parameters back
     frozen = [p for p in model.parameters() if was_trained(p) and not p.requires_grad]
     for param in frozen:
         param.requires_grad_(True)
@@ -39,6 +39,6 @@ def note_step(optimizer: Any) -> None:
 
 
 def note_state(optimizer: Any) -> None:
-    """State shows the steps that were taken before we were watching."""
+    """Mark the parameters with state, which may have been trained before our hook was added."""
     state = getattr(optimizer, "state", {})
     mark_trained(param for param, own in state.items() if own and isinstance(param, Tensor))

@@ -1,7 +1,7 @@
-"""Live state to portable state and back. Nothing here communicates.
+"""Converts live state, or a library's own full state dict, to portable state.
 
 Portable state has torch's names, is fp32, and is shaped and sharded like each parameter. It lies
-on the host, and shares nothing with the live state: ``dcp.load`` writes straight into it before
+on the host, and shares no memory with the live state: ``dcp.load`` writes straight into it before
 anything is checked, and ``dcp.async_save`` reads it while training goes on.
 """
 
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
-from fsdp_lowbit_state.optimizer import saved_state, templates
+from fsdp_lowbit_state.optimizer import restoring, templates
 from fsdp_lowbit_state.schema import param_groups, rules
-from fsdp_lowbit_state.schema.algorithms import MASTER, Kind
+from fsdp_lowbit_state.schema.algorithms import MASTER
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, to_host
 
@@ -24,8 +24,8 @@ from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, t
 def state_dict(adapter: Adapter) -> dict[str, Any]:
     """Return the optimizer's portable state.
 
-    A trainable parameter that has no state yet gets step 0, zero moments and its weights for a
-    master, which load as no state again. So a new optimizer gives the template that DCP needs.
+    A trainable parameter that has no state yet gets step 0, zero moments, and its weights as the
+    master. That loads as no state again, and gives DCP the complete template that it needs.
     """
     optimizer = adapter.optimizer
     # As in torch, a parameter that is listed twice goes by its last index.
@@ -42,22 +42,7 @@ def state_dict(adapter: Adapter) -> dict[str, Any]:
         for group in optimizer.param_groups
     ]
     templates.mark(groups, templates.Origin(optimizer))
-    return {"state": state, "param_groups": groups} | saved_state.shard_marks(optimizer)
-
-
-@torch.no_grad()
-def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
-    """Check all of ``state_dict``, and only then replace the optimizer's state with it."""
-    saved = saved_state.read(adapter, state_dict)
-    optimizer = adapter.optimizer
-    param_groups.update(optimizer.param_groups, saved.settings)
-    for slot, entry in saved.entries:
-        restore(adapter, slot, entry)
-        if entry and MASTER in entry.moments and saved.native_masters[slot.group_index]:
-            adapter.doubt_master(slot)
-    for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
-        del optimizer.state[key]
-    optimizer.state.update(saved.extras)
+    return {"state": state, "param_groups": groups} | restoring.shard_marks(optimizer)
 
 
 @torch.no_grad()
@@ -69,18 +54,17 @@ def whole_state_dict(
     Args:
         shapes: The whole shape of each parameter. State under any other key is passed on as it is.
     """
-    groups = saved_state.matching_groups(adapter, state_dict)
+    groups = restoring.matching_groups(adapter, state_dict)
     state = dict(state_dict["state"])
-    by_text = {str(key): entry for key, entry in state.items()}
     note = {param_groups.NATIVE_MASTERS_KEY: True}
-    groups = [{**x, **note} if saved_state.has_native_masters(x, by_text) else x for x in groups]
+    groups = [{**x, **note} if restoring.has_native_masters(x, state) else x for x in groups]
     for group, live_group in zip(groups, adapter.optimizer.param_groups, strict=True):
         for name in group["params"]:
             if name not in state or name not in shapes:
                 continue
             param = torch.empty(shapes[name], device="meta")
             with rules.naming_parameter(name, param.shape):
-                entry = saved_state.read_entry(
+                entry = restoring.read_entry(
                     state[name], group, live_group, param, adapter.algorithm
                 )
             if entry is None:
@@ -88,18 +72,8 @@ def whole_state_dict(
             else:
                 moments = {key: _as_portable(moment) for key, moment in entry.moments.items()}
                 state[name] = {"step": _step_tensor(entry.step)} | moments
-    saved_state.read_settings(adapter, groups)
+    restoring.read_settings(adapter, groups)
     return {"state": state, "param_groups": groups}
-
-
-def restore(adapter: Adapter, slot: Slot, entry: saved_state.ParameterState | None) -> None:
-    """Replace one parameter's state, in buffers that the optimizer allocates."""
-    if entry is None:
-        return adapter.reset_state(slot)
-    dtypes = dict.fromkeys(entry.moments, torch.float32)
-    for name, moment in adapter.prepare_load(slot, {"step": entry.step}, dtypes).items():
-        is_second = adapter.algorithm.kind(name) is Kind.SECOND_MOMENT
-        moment.fill(entry.moments[name], keep_positive=is_second)
 
 
 def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     """Where a state dict came from.
 
     Attributes:
-        model: What names its parameters. None if it is the optimizer's own ``state_dict()``.
+        model: The model whose names it uses. None for the optimizer's own ``state_dict()``.
         is_full: Whether it has whole tensors instead of shards.
     """
 
@@ -38,7 +38,7 @@ def mark(groups: Iterable[dict[str, Any]], origin: Origin) -> None:
     model = None if origin.model is None else weakref.ref(origin.model)
     for group in groups:
         if key := next((key for key, value in group.items() if type(value) is float), None):
-            group[key] = group[key] * 1.0  # an object that nothing else has
+            group[key] = group[key] * 1.0  # a new float object, which nothing else refers to
             _marks.append((group[key], optimizer, model, origin.is_full))
         elif isinstance(group.get("lr"), Tensor):
             _marks.append((group["lr"], optimizer, model, origin.is_full))

@@ -47,7 +47,7 @@ def stateful_wrapper(optimizer: Any) -> Any | None:
 
 
 def _adds_to_state_dict(wrapper: Any, inner: Any) -> bool:
-    """Tried on an empty state dict, since the real one is as large as fp32 state."""
+    """Try the wrapper on an empty state dict, since the real one would take fp32 memory."""
     try:
         with replaced(inner, "state_dict", lambda: {"state": {}, "param_groups": []}):
             return bool(wrapper.state_dict() != inner.state_dict())
@@ -56,7 +56,7 @@ def _adds_to_state_dict(wrapper: Any, inner: Any) -> bool:
 
 
 def require_stateless_wrappers(optimizer: Any) -> None:
-    """For a route that saves only the innermost optimizer."""
+    """Refuse a wrapper with state, where only the innermost optimizer would be saved."""
     if (wrapper := stateful_wrapper(optimizer)) is not None:
         raise UnsupportedOptimizerError(
             f"{type(wrapper).__name__} keeps state of its own beside the optimizer that it wraps, "

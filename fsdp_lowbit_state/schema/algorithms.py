@@ -31,7 +31,7 @@ class Algorithm:
             be rounded to zero because the update divides by them.
         counts_steps: Whether the optimizer's own state dicts have a ``step``.
         has_masters: Whether the optimizer keeps master weights, which are carried like a moment.
-            They make no other algorithm: a checkpoint loads with or without them.
+            They do not make it another algorithm: a checkpoint loads with or without them.
     """
 
     name: str
@@ -104,7 +104,7 @@ def of_state(fields: set[str], groups: Sequence[Mapping[str, Any]]) -> Algorithm
         return None if is_radam or is_lion else ADAM
     if found == SGD and "max_unorm" in settings:
         return PYTORCH_LARS
-    # The rest are bitsandbytes', which gives betas to all. Muon and torch's SGD have none.
+    # The others are from bitsandbytes, whose groups all have betas. Muon and torch's SGD have none.
     return found if "betas" in settings else None
 
 

@@ -1,6 +1,6 @@
 """How torchao and bitsandbytes lay out their state, live or in the state dicts that they write.
 
-Neither library is imported, so one's checkpoint loads where only the other is installed.
+Neither library is imported, so a checkpoint of either loads where only the other is installed.
 Every function raises ``ValueError`` on what it does not recognise, and callers add the context.
 """
 
@@ -97,7 +97,7 @@ def is_bnb_state(state: Mapping[str, Any]) -> bool:
 def guess_bnb_algorithm(
     state: Mapping[str, Any], group: Mapping[str, Any], expected: Algorithm | None
 ) -> Algorithm:
-    """The algorithm that wrote a flat ``state``, with the benefit of doubt for ``expected``.
+    """The algorithm that wrote an unnested ``state``. An ambiguous case goes to ``expected``.
 
     bitsandbytes saves no name, but each of its optimizers fills in the settings differently.
     """
@@ -124,7 +124,7 @@ def bnb_layout(device: torch.device) -> BnbLayout:
 
 
 def guess_bnb_layout(state: Mapping[str, Any], device: torch.device) -> BnbLayout:
-    """For state whose last step nobody saw. AdEMAMix's scales tell more than ``device`` does."""
+    """Guess the layout of state that we did not see stepping, from AdEMAMix's scales if any."""
     layout, codes, scales = bnb_layout(device), state.get("state1"), state.get("absmax1")
     if not (
         isinstance(codes, Tensor) and isinstance(scales, Tensor) and _is_stacked(codes, scales)
@@ -158,7 +158,7 @@ def bnb_moments(
     device: torch.device,
     layout: BnbLayout | None = None,
 ) -> dict[str, Moment]:
-    """View the moments in the flat ``state`` of a parameter on ``device``."""
+    """View the moments in the unnested ``state`` of a parameter on ``device``."""
     if unknown := sorted(state.keys() - _BNB_KEYS - _BNB_SCRATCH_KEYS):
         raise ValueError(f"it has state that no adapter can read: {unknown}")
     layout = layout or guess_bnb_layout(state, device)

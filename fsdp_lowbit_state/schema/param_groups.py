@@ -19,7 +19,7 @@ from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
 TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 )
-# What describes the optimizer at hand, rather than the run.
+# These keys describe the optimizer object, rather than the run.
 _MEMBERS = frozenset({"params", "param_names"})
 _NEVER_SAVED = TORCH_FLAGS | _MEMBERS
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
@@ -27,16 +27,16 @@ ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
 
 # A checkpoint that lacks one of these, where the optimizer has it, is of another algorithm.
 REQUIRED_SETTINGS = frozenset({"lr", "betas", "momentum", "eps", "weight_decay", "amsgrad"})
-# What it means if one of these is missing, as it is from portable settings.
+# The value to assume if one of these is missing. Portable settings leave out these defaults.
 IMPLIED_SETTINGS = {"maximize": False, "bias_correction": True}
 # In a flattened state dict, the name of the first parameter in each parameter's group.
 GROUP_KEY = "group_of"
-# Set on the way through a load, for a group whose masters FusedAdam saved by itself.
+# Added during a load to a group whose masters were saved by FusedAdam without this package.
 NATIVE_MASTERS_KEY = "has_native_masters"
 
-# Floats in some libraries and tensors in others. DCP fills a tensor in a template from either,
-# and float64 holds either exactly. A tensor also makes DCP store each setting under its own key,
-# without which it loses the groups of an FSDP1 model that has an empty shard.
+# Rates are floats in some libraries and tensors in others. We save float64 tensors, which hold both
+# exactly, and which DCP can fill from both. A tensor also makes DCP store each setting under its
+# own key. Without that, DCP loses the groups of an FSDP1 model that has an empty shard.
 _RATES = ("lr", "initial_lr")
 _NUMBERS = ("eps", "weight_decay")
 
@@ -60,7 +60,7 @@ def to_portable(
             settings[key] = copy.deepcopy(value)
     if algorithm == ADAM:
         settings["amsgrad"] = bool(group.get("amsgrad", False))
-        if settings.get("bias_correction"):  # which goes without saying for the other Adams
+        if settings.get("bias_correction"):  # the other Adams always correct the bias
             del settings["bias_correction"]
     return settings
 
@@ -86,7 +86,7 @@ def from_portable(
     """
     _check_same_algorithm(saved, live, algorithm)
     kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | _NEVER_SAVED
-    if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam's, which has its step here
+    if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam keeps its step in the group
         kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):
         kept |= ADEMAMIX_SETTINGS - live.keys()
@@ -178,7 +178,7 @@ def _check_same_algorithm(
         )
     corrects = bool(saved.get("bias_correction", True))
     if algorithm == ADAM and corrects != bool(live.get("bias_correction", True)):
-        raise ValueError(f"it was saved with bias_correction={corrects}. Build the optimizer so.")
+        raise ValueError(f"it was saved with bias_correction={corrects}. Use the same setting.")
 
 
 def _differing(groups: Sequence[Mapping[str, Any]]) -> list[str]:

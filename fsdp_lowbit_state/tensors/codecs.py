@@ -152,7 +152,7 @@ class Codec:
         scales = _last_that_fits(candidates, fits, fresh)
         codes = nearest(blocks, scales[:, None])
 
-        # Only the whole block tells the rest, which matters where there is something else to try.
+        # Where there is another candidate to fall back on, check the choice on the whole block.
         (rows,) = ((scales != fresh) | (fits.sum(0) > 1)).nonzero(as_tuple=True)
         while len(rows):
             values, tried = blocks.index_select(0, rows), codes.index_select(0, rows)
@@ -171,7 +171,7 @@ def float_codebook(dtype: torch.dtype) -> tuple[float, ...]:
 
 
 class _Tables:
-    """What is worked out once for a codebook on a device."""
+    """The look-up tables for one codebook on one device."""
 
     def __init__(self, codebook: tuple[float, ...], device: torch.device) -> None:
         self.values = torch.tensor(codebook, dtype=torch.float32, device=device)
@@ -216,7 +216,7 @@ class _Tables:
         return fresh.masked_fill_(absmax == 0, 0), covering.abs_().clamp_(max=_LARGEST_FLOAT)
 
     def look_up(self, values: Tensor, scales: Tensor, *, keep_positive: bool) -> Tensor:
-        """The nearest codes, but for near ties. Many times faster than `search`."""
+        """The nearest codes, except in near ties. Many times faster than `search`."""
         bits = self._ratios(values, scales, keep_positive).view(torch.int32)
         buckets = bits.bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(_BUCKETS - 1)
         return self._bucket_codes.index_select(0, buckets.reshape(-1)).view(buckets.shape)
@@ -229,7 +229,7 @@ class _Tables:
         """How far from ``values`` the codes decode."""
         decoded = self.values.index_select(0, codes.view(-1).int()).view(codes.shape)
         distance = decoded.mul_(scales).sub_(values)
-        if not self._has_zero:  # then a zero is padding that FSDP1 put back, and says nothing
+        if not self._has_zero:  # then a zero can only be FSDP1's padding, so it is ignored
             distance.mul_(values.sign())
         return distance.abs_()
 

@@ -44,7 +44,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Flat:
-    """FSDP1's: the tensor lies at ``offset`` in a flat one that is cut every ``size`` elements."""
+    """FSDP1's layout: a tensor at ``offset`` in a flat parameter, cut every ``size`` elements."""
 
     offset: int
     size: int
@@ -85,7 +85,7 @@ def intersection(a: Box, b: Box) -> Box:
 
 
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    """Index a tensor that holds ``outer``."""
+    """The slices that pick ``inner`` out of a tensor that holds ``outer``."""
     return tuple(
         slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer, strict=True)
     )
@@ -116,7 +116,7 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> list[Box]:
 
 
 def part_of(box: Box, start: int, stop: int) -> list[Box]:
-    """Cover a range of a box's elements."""
+    """The boxes that cover a range of a box's elements, in row-major order."""
     return [
         tuple(side[cut.start : cut.stop] for side, cut in zip(box, part, strict=True))
         for part in boxes_of_range(sizes(box), max(start, 0), min(stop, numel(box)))

@@ -18,7 +18,7 @@ from fsdp_lowbit_state.tensors.codecs import Codec, float_codebook
 CPU_CHUNK = 1 << 20
 ACCELERATOR_CHUNK = 1 << 22
 _MAX_BLOCKS = 1 << 18  # encoding also takes memory for each block, which counts if they are tiny
-_PACKED_BLOCK = 4096  # a block is decoded whole, so one scale for a large tensor is repeated
+_PACKED_BLOCK = 4096  # a block is decoded whole, so a tensor's one scale is stored per block
 _HUGE = 2.0**126  # stands in for infinity, with room to spare for the next step's arithmetic
 
 
@@ -72,7 +72,7 @@ class ReadOnlyMoment(Moment):
 
 
 class Saturated(ReadOnlyMoment):
-    """A second moment for storage that cannot hold infinity. Either value stops the updates."""
+    """A second moment with a huge value in place of infinity. Both stop an element's updates."""
 
     def __init__(self, source: Moment) -> None:
         self._source, self.shape, self.device = source, source.shape, source.device
@@ -193,7 +193,7 @@ class ScaledMoment(Moment):
         return QuantizedMoment(self.codes, scales, codec, self.shape)
 
     def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        """Values that came out of this format come back: see Note [Recovering scales]."""
+        """Values from this same format are restored exactly: see Note [Recovering scales]."""
         source = Saturated(source) if keep_positive else source
         peak = max((float(x.abs().max()) for _, x in source.chunks(source.device)), default=0)
         fresh = torch.tensor(max(peak / self._top, 2.0**-148), dtype=torch.float32, device="cpu")
@@ -207,7 +207,7 @@ class ScaledMoment(Moment):
     def _encode(
         self, source: Moment, flat: Tensor, scale: Tensor, keep_positive: bool
     ) -> Iterator[bool]:
-        """Write one chunk after another, and yield whether each decodes to just its values."""
+        """Write one chunk after another, and yield whether each decodes to exactly its values."""
         self.scale.copy_(scale)
         limits = torch.finfo(flat.dtype)
         for start, values in source.chunks(self.device):
@@ -231,7 +231,7 @@ def whole_blocks(size: int, codec: Codec) -> int:
 
 
 def norm_of(values: Tensor) -> float:
-    """Of flat values. In double precision only if need be: second moments' squares underflow."""
+    """The norm of flat values. Double precision is used only if fp32 underflows or overflows."""
     if values.dtype == torch.float32 and 1e-25 < (squares := float(values.dot(values))) < math.inf:
         return math.sqrt(squares)
     return float(values.to(torch.promote_types(values.dtype, torch.float64)).norm())
@@ -274,7 +274,7 @@ def to_host(moment: Moment, dtype: torch.dtype) -> Tensor:
 
 @contextlib.contextmanager
 def writable_flat(tensor: Tensor) -> Iterator[Tensor]:
-    """Lend out ``tensor`` in row-major order, through the host if it has other strides."""
+    """Yield a flat view to write to. A strided tensor gets a host copy, written back later."""
     if tensor.is_contiguous():
         yield tensor.view(-1)
     else:

@@ -1,6 +1,6 @@
 """Which part of which parameter this rank holds. Nothing here communicates.
 
-A shard is a box of a DTensor parameter. Any other parameter is taken as it looks: FSDP1 has
+A shard is a box of a DTensor parameter. Any other parameter counts as whole, since FSDP1 has
 already cut its parameters down to this rank's flat range.
 """
 
@@ -29,7 +29,7 @@ def local(tensor: Tensor) -> Tensor:
 def box(tensor: Tensor) -> Box:
     """Where ``local(tensor)`` lies in ``tensor``.
 
-    An unpickled DTensor answers for the rank that saved it.
+    For an unpickled DTensor, this is the box of the rank that saved it.
     """
     if not isinstance(tensor, DTensor):
         return layout.whole(tensor.shape)
@@ -84,7 +84,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def sharded_like(param: Tensor, shard: Tensor) -> Tensor:
-    """Present a contiguous ``shard`` as ``param`` is presented, leaving it on its device."""
+    """Wrap a contiguous ``shard`` in a DTensor if ``param`` is one, without moving it."""
     if not isinstance(param, DTensor):
         return shard
     # `DTensor.from_local` would move the shard to the mesh's device.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_lowbit_state import InvalidStateError, LowBitStateError, make_fsdp_checkpointable
-from fsdp_lowbit_state.optimizer import portable
+from fsdp_lowbit_state.optimizer import portable, restoring
 from fsdp_lowbit_state.optimizer.attach import is_portable
 from support.frameworks import DRIVERS, Job, needs_use_dcp, train, without_us
 from support.optimizers import OPTIMIZERS, needs_nesting
@@ -144,7 +144,7 @@ def fail_on_one_rank(job, folder):
     train(job, folder, save=True)
     fault = OSError("only here") if dist.get_rank() == 1 else None
     with (
-        mock.patch.object(portable, "restore", side_effect=fault),
+        mock.patch.object(restoring, "restore", side_effect=fault),
         pytest.raises(OSError if fault else LowBitStateError, match="only here"),
     ):
         train(job, folder, resume=True)

@@ -1,8 +1,8 @@
 """Makes ``dcp.load`` read all that was saved for a protected optimizer.
 
 DCP reads only the keys of its template. A new optimizer's template lacks the state of frozen
-parameters, a scheduler's keys and the groups that were not rebuilt, and without an adapter it may
-lack all the state. The planner has the checkpoint's metadata, so there we complete the template.
+parameters, a scheduler's keys and the groups that were not rebuilt, and with the default adapter it
+may lack all the state. We complete the template in the planner, which has the metadata.
 Note [Marks] in `templates` says how an optimizer's part of a template is recognised.
 """
 
@@ -18,7 +18,7 @@ from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import by_name, saved_state, templates
+from fsdp_lowbit_state.optimizer import by_name, restoring, templates
 from fsdp_lowbit_state.optimizer.attach import is_portable
 from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, parameter_names
 from fsdp_lowbit_state.optimizer.routes import placeholders
@@ -32,7 +32,7 @@ class _Template:
     """The part of a template that is an optimizer's state dict, or several merged into one.
 
     Attributes:
-        unread: DCP's keys for the values that keep what the template has, since none was saved.
+        unread: DCP's keys that were not saved, and keep the template's value.
         numbered: DCP's keys for values under a parameter's number, with their true paths.
         left_over: DCP's keys for each parameter that has saved state, but no place here.
     """
@@ -43,8 +43,10 @@ class _Template:
         self._root, self._node, self._is_partial = root, node, is_partial
         self._is_flat = "param_groups" not in node
         self._origins = list(origins)
-        self._entries = {origin: placeholders.Entries(origin) for origin in self._origins}
-        self._required = {key for origin in self._origins for key in _required(origin.optimizer)}
+        self._makers = {origin: placeholders.EntryMaker(origin) for origin in self._origins}
+        self._required = {
+            key for origin in self._origins for key in _required_settings(origin.optimizer)
+        }
         self._owners = {
             s.param: origin for origin in self._origins for s in slots(origin.optimizer)
         }
@@ -58,8 +60,8 @@ class _Template:
         self.left_over: dict[str, set[str]] = {}
 
     def complete(self, metadata: Metadata) -> bool:
-        """Add what was saved, and give up on optional keys that were not. False if nothing was."""
-        saved = placeholders.under(self._root, metadata)
+        """Add saved keys and drop unsaved optional ones. Return False if nothing was saved."""
+        saved = placeholders.saved_under(self._root, metadata)
         if self._is_flat:
             saved = {(*self._split(path[0]), *path[1:]): item for path, item in saved.items()}
         groups, state = (placeholders.section(saved, key) for key in ("param_groups", "state"))
@@ -71,8 +73,8 @@ class _Template:
             self._complete_entry(name, matches.get(name), items)
         if matches:  # otherwise the load is left to fail on a missing key
             self._drop_unsaved_entries(set(matches.values()))
-        if (saved_state.SHARD_MARKS,) not in saved:
-            self._node.pop(saved_state.SHARD_MARKS, None)
+        if (restoring.SHARD_MARKS,) not in saved:
+            self._node.pop(restoring.SHARD_MARKS, None)
         return True
 
     def _complete_groups(self, saved: Mapping[Any, placeholders.Items]) -> None:
@@ -86,7 +88,7 @@ class _Template:
         groups[:] = completed + others
 
     def _complete_flat_groups(self, saved: Mapping[Any, placeholders.Items]) -> None:
-        """Keys that were not saved stay, since whoever unflattens may look up every live key."""
+        """Keep unsaved keys, since the code that unflattens may look up every live key."""
         live: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in self._node.items():
             match self._split(key):
@@ -105,7 +107,7 @@ class _Template:
         if key is None or param not in self._owners:
             self._complete_other(name, items, is_in_model=key is not None)
             return
-        entries = self._entries[origin := self._owners[param]]
+        maker = self._makers[origin := self._owners[param]]
         # If no master was saved, remove the template's, so that the load takes it from the weights.
         stale = {MASTER} if is_portable(origin.optimizer) and (MASTER,) not in items else set()
         if self._is_flat:
@@ -113,7 +115,7 @@ class _Template:
             for field in stale:
                 self._node.pop(prefix + field, None)
             lacking = {p: x for p, x in items.items() if prefix + _dotted(p) not in self._node}
-            made = entries.make(key, param, lacking)
+            made = maker.make(key, param, lacking)
             self._node |= {prefix + _dotted(p): _get(made, p) for p in lacking if p[0] in made}
             return
 
@@ -121,7 +123,7 @@ class _Template:
         # A copy, since torch's state dict shares each entry with the live state.
         entry = {k: x for k, x in self._node["state"].get(place, {}).items() if k not in stale}
         lacking = {path: item for path, item in items.items() if entry.get(path[0]) is None}
-        self._node["state"][place] = entry | entries.make(key, param, lacking)
+        self._node["state"][place] = entry | maker.make(key, param, lacking)
         if self._is_numbered:
             # DCP would put what is no tensor under the number as a string, beside the entry.
             self.numbered |= {
@@ -130,9 +132,9 @@ class _Template:
             }
 
     def _drop_unsaved_entries(self, saved: set[str]) -> None:
-        """A parameter that had no gradient was saved without an entry, and so loads as no state.
+        """Drop the entries of parameters that had no gradient, so that they load as no state.
 
-        If it was not saved at all, its group shows that. A partial load then keeps its own state.
+        In a partial load, a trainable parameter without a saved entry keeps its current state.
         """
         unsaved = {
             name
@@ -153,7 +155,7 @@ class _Template:
     def _complete_other(self, name: str, items: placeholders.Items, is_in_model: bool) -> None:
         """Deal with a key of the saved state that is not one of our optimizers' parameters."""
         is_extra = () in items or (self._is_numbered and not name.isdigit())
-        if is_extra and not self._is_flat:  # the user's own, or the optimizer's
+        if is_extra and not self._is_flat:  # a key of the user's or of the optimizer's own
             if name not in self._node["state"]:
                 self._node["state"] |= placeholders.tree({(name, *p): x for p, x in items.items()})
         elif is_in_model or not self._has_model:
@@ -166,8 +168,8 @@ class _Template:
         return _dotted((*self._root, *path))
 
 
-def _required(optimizer: Any) -> Iterable[str]:
-    """The settings without which a checkpoint is that of another algorithm."""
+def _required_settings(optimizer: Any) -> Iterable[str]:
+    """A checkpoint that lacks one of these settings is from another algorithm."""
     return param_groups.REQUIRED_SETTINGS if is_portable(optimizer) else optimizer.defaults
 
 
@@ -194,13 +196,13 @@ def _get(node: Any, path: KeyPath) -> Any:
     return _get(node[path[0]], path[1:]) if path else node
 
 
-def _find(
+def _find_marked(
     node: Any, root: KeyPath, marks: Mapping[int, Origin]
 ) -> Iterator[tuple[KeyPath, Any, set[Origin]]]:
     """Yield each marked state dict within ``node``, with its path and its origins."""
     if isinstance(node, list):
         for index, child in enumerate(node):
-            yield from _find(child, (*root, index), marks)
+            yield from _find_marked(child, (*root, index), marks)
     elif isinstance(node, dict):
         if state_dicts.is_state_dict(node):
             settings = [value for group in node["param_groups"] for value in group.values()]
@@ -210,7 +212,7 @@ def _find(
             yield root, node, origins
         else:
             for key, child in node.items():
-                yield from _find(child, (*root, key), marks)
+                yield from _find_marked(child, (*root, key), marks)
 
 
 @upstream.set_up_planner.patch
@@ -223,7 +225,7 @@ def _set_up_planner(
 ) -> None:
     completed = []
     if metadata and metadata.planner_data and self.flatten_state_dict:
-        for found in _find(state_dict, (), templates.origins()):
+        for found in _find_marked(state_dict, (), templates.origins()):
             template = _Template(*found, is_partial=self.allow_partial_load)
             completed += [template] if template.complete(metadata) else []
     original(self, state_dict, metadata, is_coordinator)
@@ -234,7 +236,7 @@ def _set_up_planner(
 
 
 class _LeftOver(dict[str, set[str]]):
-    """What one rank has no place for. Another may have, as under pipeline parallelism."""
+    """Saved state that this rank does not load. Another pipeline stage may load it."""
 
 
 @upstream.create_local_plan.patch
@@ -263,7 +265,7 @@ def _create_global_plan(
 
 @upstream.dcp_load.patch
 def raising_refusals(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Raise our refusals as they are. DCP's wrapper around them is not even an ``Exception``."""
+    """Raise our own errors unwrapped. DCP's wrapper is not even an ``Exception``."""
     try:
         return original(*args, **kwargs)
     except CheckpointException as wrapper:

@@ -15,7 +15,7 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import by_name, portable, templates
-from fsdp_lowbit_state.optimizer.attach import adapter_of, is_protected
+from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable, is_protected
 from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, is_flat, parameter_names
 from fsdp_lowbit_state.optimizer.wrappers import unwrap
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -24,7 +24,7 @@ from fsdp_lowbit_state.schema import rules, state_dicts
 
 @upstream.fsdp1_gather.patch
 def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """Let FSDP1 gather for an optimizer that has only some of a unit's parameters.
+    """Let FSDP1 gather state for an optimizer that has only some of a unit's parameters.
 
     Also give each part of a flat parameter its own scalars. FSDP1 hands out one ``step`` tensor,
     in which ``dcp.load`` would leave whichever count it read last.
@@ -38,7 +38,7 @@ def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
     local = kwargs["optim_state_dict"]
     state = {key: entry for key, entry in local["state"].items() if key not in frozen or entry}
     with contextlib.ExitStack() as stack:
-        for unit in _each(upstream.fsdp1_units(model)):
+        for unit in _distinct(upstream.fsdp1_units(model)):
             params = set(unit.handle.flat_param._params or ())
             for param in params - own if params & own else ():
                 # FSDP1 accepts that a parameter has no state only if it is frozen.
@@ -66,11 +66,13 @@ def _optim_state_dict_to_load_impl(
         with failing_together(group) if rank0_only else contextlib.nullcontext():
             if not rank0_only or dist.get_rank(group) == 0:
                 is_full = kwargs.get("full_state_dict", True)
-                optim_state_dict = _fitted(optim_state_dict, model, optimizer, is_full)
+                optim_state_dict = _fit_to_optimizer(optim_state_dict, model, optimizer, is_full)
     return original(optim_state_dict, model, **kwargs)
 
 
-def _fitted(state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool) -> dict[str, Any]:
+def _fit_to_optimizer(
+    state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool
+) -> dict[str, Any]:
     state_dicts.check_outline(state_dict)
     spelling, aliases = upstream.fsdp1_names(model), parameter_names(model)
     index = ParameterIndex(
@@ -81,7 +83,7 @@ def _fitted(state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool) ->
 
     units, state = upstream.fsdp1_units(model), state_dict["state"]
     shapes = _whole_shapes(units)
-    if not (adapter := adapter_of(optimizer)).is_portable:
+    if not is_portable(optimizer):
         _check_shapes(state, shapes, units)
         return state_dict
     for keys in index.keys.values():  # the parts of a flat parameter must all have state, or none
@@ -89,9 +91,9 @@ def _fitted(state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool) ->
             state |= {key: {} for key in keys if key not in state}
     if not is_full:
         shapes = {name: shape for name, shape in shapes.items() if state.get(name) == {}}
-    return _with_shared_steps(
-        portable.whole_state_dict(adapter, state_dict, shapes), units, adapter
-    )
+    adapter = adapter_of(optimizer)
+    state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
+    return _with_shared_steps(state_dict, units, adapter)
 
 
 def _check_shapes(
@@ -122,13 +124,13 @@ def _with_shared_steps(
 ) -> dict[str, Any]:
     """Give the parameters that will have one step count the highest of theirs.
 
-    Trained like that, those that are behind would have had zero gradients.
+    Had they shared the count all along, those that are behind would have had zero gradients.
     """
     state = dict(state_dict["state"])
     if adapter.counts_by_group:  # later, a rank sees only the parameters that it has a shard of
         for group in state_dict["param_groups"]:
             _share_step(state, group["params"], "Each group of this optimizer")
-    for unit in _each(units):
+    for unit in _distinct(units):
         if unit.state._use_orig_params:
             continue
         hint = " FSDP(use_orig_params=True) keeps a count for each parameter."
@@ -150,6 +152,6 @@ def _share_step(state: dict[str, Any], names: Iterable[str], owner: str, hint: s
     state |= {name: {**state[name], "step": step} for name in steps}
 
 
-def _each(units: Mapping[str, Any]) -> Iterable[Any]:
+def _distinct(units: Mapping[str, Any]) -> Iterable[Any]:
     """FSDP1's units, once each, from its mapping of parameter names to them."""
     return {id(unit): unit for unit in units.values()}.values()

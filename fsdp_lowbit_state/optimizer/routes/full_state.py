@@ -23,13 +23,13 @@ from fsdp_lowbit_state.tensors import sharding
 def broadcast(
     state_dict: Mapping[str, Any], optimizer: Any, index: ParameterIndex
 ) -> dict[str, Any]:
-    """Send rank 0's ``state_dict`` a tensor at a time, of which each rank keeps its shard."""
+    """Send rank 0's ``state_dict`` one tensor at a time. Each rank keeps only its shard."""
     outline: list[Any] = [None]
     with failing_together():
         if dist.get_rank() == 0:
-            if (adapter := adapter_of(optimizer)).is_portable:
+            if is_portable(optimizer):
                 shapes = {k: p.shape for k, p in _params(state_dict, optimizer, index).items()}
-                state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
+                state_dict = portable.whole_state_dict(adapter_of(optimizer), state_dict, shapes)
             state = upstream.tree_map_only(Tensor, _outline, state_dict["state"])
             outline = [{"state": state, "param_groups": state_dict["param_groups"]}]
     dist.broadcast_object_list(outline, src=0)
@@ -52,15 +52,14 @@ def shard(
 ) -> dict[str, Any]:
     """Cut this rank's shards out of the whole tensors, and put them on the host."""
     params, state = _params(state_dict, optimizer, index), state_dict["state"]
-    allocate_if_needed(
-        optimizer,
-        (
-            (params[key], field, value.shape)
-            for key in state.keys() & params.keys()
-            for field, value in _tensors(state[key])
-            if not isinstance(value, DTensor)
-        ),
+    shapes = (
+        (params[key], field, tensor.shape)
+        for key in state.keys() & params.keys()
+        for field, value in (state[key].items() if isinstance(state[key], Mapping) else ())
+        for tensor in upstream.tree_leaves(value)
+        if isinstance(tensor, Tensor) and not isinstance(tensor, DTensor)
     )
+    allocate_if_needed(optimizer, shapes)
 
     def convert(param: Tensor | None, path: KeyPath, value: Any) -> Any:
         if type(value) is dict:
@@ -70,23 +69,17 @@ def shard(
         if not isinstance(value, Tensor) or isinstance(value, DTensor):
             return value
         whole = fetch(value)
-        like = (
-            None
-            if param is None
-            else placeholders.sharding_example(optimizer, param, path, whole.shape)
-        )
+        like = placeholders.sharding_example(optimizer, param, path, whole.shape)
         if not isinstance(like, DTensor):
             return whole if whole is value else whole.cpu()
-        part = sharding.cut_shard(whole, like).to(
-            "cpu", copy=True, memory_format=torch.contiguous_format
-        )
-        return sharding.sharded_like(like, part)
+        part = sharding.cut_shard(whole, like)
+        return sharding.sharded_like(like, part.new_empty(part.shape, device="cpu").copy_(part))
 
     return {**state_dict, "state": {k: convert(params.get(k), (), x) for k, x in state.items()}}
 
 
 def allocate_if_needed(optimizer: Any, saved: Iterable[tuple[Tensor, Any, torch.Size]]) -> None:
-    """Take torch's empty step where only the optimizer can know how a saved tensor is sharded.
+    """Let torch allocate the state, if only that shows how a saved tensor must be sharded.
 
     Args:
         saved: The parameter, the field and the shape of each tensor in the saved state.
@@ -106,13 +99,6 @@ def _params(
         return index.params
     keys = state_dicts.listed(state_dict["param_groups"])
     return {key: slot.param for key, slot in zip(keys, slots(optimizer), strict=False)}
-
-
-def _tensors(entry: Any) -> Iterable[tuple[Any, Tensor]]:
-    fields = entry.items() if isinstance(entry, Mapping) else ()
-    return [
-        (k, x) for k, value in fields for x in upstream.tree_leaves(value) if isinstance(x, Tensor)
-    ]
 
 
 def _outline(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Empty tensors for ``dcp.load`` to fill, made from a checkpoint's metadata. None communicates."""
+"""Empty tensors for ``dcp.load`` to fill, made from a checkpoint's metadata."""
 
 import functools
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ Items = Mapping[KeyPath, Any]  # DCP's metadata for each value of a tree, by its
 
 
 class Unsaved(BytesStorageMetadata):
-    """For a key that a reader offers only in case a template has it. It is never added to one."""
+    """Marks a key that a reader can fill if a template has it, but that is never added to one."""
 
 
 def tree(items: Items) -> dict[Any, Any]:
@@ -41,16 +41,16 @@ def _whole(item: Any) -> Tensor | None:
     return torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
 
 
-class Entries:
+class EntryMaker:
     """Makes the entries of one optimizer's parameters, sharded as its state dict would be."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._adapter = adapter_of(origin.optimizer)
-        algorithm = self._adapter.algorithm
+        self._is_portable = is_portable(origin.optimizer)
+        algorithm = adapter_of(origin.optimizer).algorithm
         self._unused = {  # moments that a load would skip
             slot.param: algorithm.accepted - {*algorithm.moment_names(slot.group)}
-            for slot in (slots(origin.optimizer) if self._adapter.is_portable else ())
+            for slot in (slots(origin.optimizer) if self._is_portable else ())
         }
 
     def make(self, name: str, param: Tensor, items: Items) -> dict[Any, Any]:
@@ -71,8 +71,8 @@ class Entries:
 
     def _tensor(self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata) -> Any:
         dtype = item.properties.dtype
-        if self._adapter.is_portable and dtype.is_floating_point:
-            dtype = torch.promote_types(dtype, torch.float32)  # torchao's claim their weights'
+        if self._is_portable and dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, torch.float32)  # torchao's moments may claim bf16
         if self._origin.is_full:
             return torch.empty(item.size, dtype=dtype, device="cpu")
 
@@ -96,10 +96,8 @@ class Entries:
         return upstream.fsdp1_chunk(whole, *place).cpu()
 
 
-def sharding_example(
-    optimizer: Any, param: Tensor, path: KeyPath, shape: torch.Size
-) -> Tensor | None:
-    """A live tensor that is sharded as this saved one must be: its successor, or the parameter."""
+def sharding_example(optimizer: Any, param: Any, path: KeyPath, shape: torch.Size) -> Tensor | None:
+    """Find a live tensor that shows how to shard a saved one: the same field, or the parameter."""
     live = optimizer.state.get(param, {})
     for key in path:
         if isinstance(live, list | tuple):
@@ -109,7 +107,7 @@ def sharding_example(
     return next((x for x in candidates if isinstance(x, Tensor) and x.shape == shape), None)
 
 
-def under(root: KeyPath, metadata: Metadata) -> Items:
+def saved_under(root: KeyPath, metadata: Metadata) -> Items:
     """What a checkpoint holds under ``root``, by the rest of each path."""
     start, depth = [str(part) for part in root], len(root)
     return {

@@ -38,7 +38,7 @@ def _get_optim_state_dict(
         return original(model, optimizers, info)
     nested = dataclasses.replace(info, flatten_optimizer_state_dict=False)
     state_dict = original(model, optimizers, nested)
-    if not state_dict or not state_dict["param_groups"]:  # which only rank 0 may have
+    if not state_dict or not state_dict["param_groups"]:  # only rank 0 may get a full state dict
         return {} if info.flatten_optimizer_state_dict else state_dict
     groups = iter(state_dict["param_groups"])
     for optimizer in optimizers:
@@ -58,9 +58,9 @@ def _load_optim_state_dict(
 ) -> None:
     """Make ``set_state_dict`` hand over what was saved, and nothing else.
 
-    It would unflatten by the keys of the live state, and so silently drop what it does not find
-    there. It would pour a full state dict into a template, whose values then stand in for any
-    moment that is missing. It would skip the state of frozen parameters, and mix up empty groups.
+    torch unflattens by the keys of the live state, and silently drops the other keys. It copies a
+    full state dict into a template, whose stale values then replace any missing moment. It also
+    skips the state of frozen parameters, and mixes up empty groups.
     """
     protected = [optimizer for optimizer in optimizers if is_protected(optimizer)]
     if not protected:

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import saved_state
+from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.optimizer.parameters import is_flat
 from fsdp_lowbit_state.packed.format import manifest, values
 from fsdp_lowbit_state.packed.format.datafile import as_bytes
@@ -188,7 +188,7 @@ class Matcher:
         updates: dict[Adapter, list[dict[str, Any]]] = {adapter: [] for adapter in adapters}
         for ((adapter, position), own), settings in zip(sources.items(), chosen, strict=True):
             updates[adapter].append(
-                saved_state.read_group(adapter, position, settings) if own else {}
+                restoring.read_group(adapter, position, settings) if own else {}
             )
         return updates
 

@@ -1,4 +1,4 @@
-"""Reads a state dict, portable or native, and checks it against an optimizer. Changes neither."""
+"""Checks a state dict, portable or native, and loads it into an optimizer. Never communicates."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,9 +22,9 @@ from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 SHARD_MARKS = "flat_offsets"
 
 _RESHARD = (
-    "Check that the model is the same, and give each rank the state that it saved itself; or "
-    "reshard with torch.distributed.checkpoint and set_state_dict (under FSDP1, "
-    "FSDP.optim_state_dict_to_load also does)."
+    "Check that the model is the same, and give each rank the state that it saved itself. To "
+    "reshard, use torch.distributed.checkpoint with set_state_dict, or under FSDP1 "
+    "FSDP.optim_state_dict_to_load."
 )
 _REMAINDERS = (
     f"{MASTER!r} holds integers: the remainders that FusedAdam saves by itself, which mean nothing "
@@ -40,21 +40,14 @@ class ParameterState(NamedTuple):
     moments: dict[str, Moment]
 
 
-class SavedState(NamedTuple):
-    """A state dict that is known to fit."""
-
-    settings: list[dict[str, Any]]  # the updates for each group
-    entries: list[tuple[Slot, ParameterState | None]]  # None for a parameter that has no state yet
-    extras: dict[Any, Any]  # what the user keeps in `optimizer.state` under keys of their own
-    native_masters: list[bool]  # for each group: see `has_native_masters`
-
-
-def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
-    """Match ``state_dict`` to this rank's shards, or raise `InvalidStateError`."""
+@torch.no_grad()
+def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
+    """Check all of ``state_dict``, and only then replace the optimizer's state with it."""
+    optimizer = adapter.optimizer
     state_dicts.check_outline(state_dict)
-    state_dict = by_name.in_live_order(state_dict, adapter.optimizer)
+    state_dict = by_name.in_live_order(state_dict, optimizer)
     groups = matching_groups(adapter, state_dict)
-    sizes = [len(group["params"]) for group in adapter.optimizer.param_groups]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
     if (saved_sizes := [len(group["params"]) for group in groups]) != sizes:
         raise InvalidStateError(
             f"The optimizer's groups hold {sizes} parameters, but the saved ones {saved_sizes}. "
@@ -64,7 +57,7 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
     # DCP hands integer keys back as strings.
     state = {str(key): value for key, value in state_dict["state"].items()}
     entries = []
-    for slot in slots(adapter.optimizer):
+    for slot in slots(optimizer):
         group = groups[slot.group_index]
         key = group["params"][slot.index_in_group]
         with rules.naming_parameter(key if isinstance(key, str) else slot.name, slot.param.shape):
@@ -74,9 +67,10 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
             if entry and MASTER in entry.moments:
                 entry = _with_checked_master(entry, slot.param.dtype)
         entries.append((slot, entry))
-    check_shard_marks(adapter.optimizer, state_dict)
+    check_shard_marks(optimizer, state_dict)
 
-    claimed = {str(key) for group in groups for key in group["params"]}
+    # Users may keep values in `optimizer.state` under keys of their own.
+    claimed = set(map(str, state_dicts.listed(groups)))
     extras = {key: value for key, value in state_dict["state"].items() if str(key) not in claimed}
     for key, value in extras.items():
         if isinstance(value, Mapping) and "step" in value:
@@ -85,18 +79,37 @@ def read(adapter: Adapter, state_dict: Mapping[str, Any]) -> SavedState:
                 f"groups. {_RESHARD}"
             )
     native_masters = [has_native_masters(group, state) for group in groups]
-    return SavedState(read_settings(adapter, groups), entries, extras, native_masters)
+
+    param_groups.update(optimizer.param_groups, read_settings(adapter, groups))
+    for slot, entry in entries:
+        restore(adapter, slot, entry)
+        if entry and MASTER in entry.moments and native_masters[slot.group_index]:
+            adapter.doubt_master(slot)
+    for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
+        del optimizer.state[key]
+    optimizer.state.update(extras)
+
+
+def restore(adapter: Adapter, slot: Slot, entry: ParameterState | None) -> None:
+    """Replace one parameter's state, in buffers that the optimizer allocates."""
+    if entry is None:
+        return adapter.reset_state(slot)
+    dtypes = dict.fromkeys(entry.moments, torch.float32)
+    for name, moment in adapter.prepare_load(slot, {"step": entry.step}, dtypes).items():
+        is_second = adapter.algorithm.kind(name) is Kind.SECOND_MOMENT
+        moment.fill(entry.moments[name], keep_positive=is_second)
 
 
 def has_native_masters(group: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
-    """Whether FusedAdam saved a group's masters by itself, when its entries have no ``step``."""
-    entries = [x for key in group["params"] if isinstance(x := state.get(str(key)), Mapping)]
+    """Whether FusedAdam saved a group's masters without us. Its entries then have no ``step``."""
+    found = (state.get(key, state.get(str(key))) for key in group["params"])
+    entries = [entry for entry in found if isinstance(entry, Mapping)]
     is_native = any(MASTER in entry and "step" not in entry for entry in entries)
     return is_native or param_groups.NATIVE_MASTERS_KEY in group
 
 
 def shard_marks(optimizer: Optimizer) -> dict[str, list[int]]:
-    """What to add to a state dict. FSDP1's shards are plain tensors, often alike in shape."""
+    """Record where FSDP1's shards start, since two ranks' shards often have the same shape."""
     offsets = sharding.flat_offsets([slot.param for slot in slots(optimizer)])
     return {SHARD_MARKS: offsets} if offsets else {}
 
@@ -158,7 +171,9 @@ def read_entry(
 
     used = [name for name in algorithm.moment_names(live_group) if name in fields]
     moments = {name: _own_shard(name, fields[name], param) for name in used}
-    is_nonzero = [_check(name, algorithm.kind(name), moment) for name, moment in moments.items()]
+    is_nonzero = [
+        _check_values(name, algorithm.kind(name), moment) for name, moment in moments.items()
+    ]
     return ParameterState(int(step), moments) if step or any(is_nonzero) else None
 
 
@@ -170,7 +185,9 @@ def _with_checked_master(entry: ParameterState, dtype: torch.dtype) -> Parameter
     moments = dict(entry.moments)
     master = moments.pop(MASTER)
     if all(torch.equal(x.to(dtype).to(x.dtype), x) for _, x in master.chunks(master.device)):
-        has_state = entry.step or any(_check(name, Kind.MOMENT, x) for name, x in moments.items())
+        has_state = entry.step or any(
+            _check_values(name, Kind.MOMENT, x) for name, x in moments.items()
+        )
         return ParameterState(entry.step, moments) if has_state else None
     if not any(x.frac().any() for _, x in master.chunks(master.device)):  # as DCP would cast them
         raise ValueError(_REMAINDERS)
@@ -203,22 +220,19 @@ def _own_shard(name: str, value: Any, param: Tensor) -> Moment:
     with _remedy("Save it again from an optimizer passed to make_fsdp_checkpointable."):
         moment = value if isinstance(value, Moment) else native.tensor_moment(sharding.local(value))
 
-    shape = sharding.local(param).shape
-    if is_whole and moment.shape != shape:
-        if isinstance(moment, PlainMoment):
-            return PlainMoment(sharding.cut_shard(moment.values, param))
-        return PlainMoment(
-            SavedTensor.of_moment(moment, torch.float32).read_box(sharding.box(param))
-        )
-    if moment.shape != shape:
+    if moment.shape == (shape := sharding.local(param).shape):
+        return moment
+    if not is_whole:
         raise ValueError(
             f"{name!r} has a shard of shape {list(moment.shape)}, but this rank's has "
             f"{list(shape)}. {_RESHARD}"
         )
-    return moment
+    if isinstance(moment, PlainMoment):
+        return PlainMoment(sharding.cut_shard(moment.values, param))
+    return PlainMoment(SavedTensor.of_moment(moment, torch.float32).read_box(sharding.box(param)))
 
 
-def _check(name: str, kind: Kind, moment: Moment) -> bool:
+def _check_values(name: str, kind: Kind, moment: Moment) -> bool:
     """Raise ``ValueError`` on impossible values, and return whether any value is not zero."""
     found = ValueRange.of(values for _, values in moment.chunks(moment.device))
     rules.enforce(rules.check_values(name, kind, found))
