@@ -5,20 +5,19 @@ import contextlib
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state.cli import printing
 
-_PATH = "a file, a checkpoint folder, or a run's output folder"
+_PATH_HELP = "a file, a checkpoint folder, or a run's output folder"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fsdp-lowbit-state",
-        description="Looks into, checks and converts the optimizer state in checkpoints.",
-        epilog="Exit status: 0 if all is well, 1 for a bad checkpoint or ones that do not match, "
-        "and 2 if the command could not be carried out.",
+        description="Inspects, verifies, compares and converts the optimizer state in checkpoints.",
+        epilog="Exit status: 0 if all is well, 1 if a checkpoint is bad or two checkpoints do not "
+        "match, and 2 if the command could not be carried out.",
     )
     parser.add_argument("--version", action="version", version=fsdp_lowbit_state.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -26,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, purpose: str, *paths: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose)
         for path in paths:
-            command.add_argument(path, metavar=path.upper(), help=_PATH)
+            command.add_argument(path, metavar=path.upper(), help=_PATH_HELP)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         return command
 
@@ -38,30 +37,29 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--to", required=True, choices=("torch", "dcp", "packed"))
     convert.add_argument("--overwrite", action="store_true", help="replace DESTINATION")
     for command in (diff, convert):
-        command.add_argument("--optimizer", metavar="KEY", help="which one, if there are several")
+        command.add_argument("--optimizer", metavar="KEY", help="choose among several optimizers")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options: dict[str, Any] = vars(_parser().parse_args(argv))
+    options = vars(_parser().parse_args(argv))
     command, as_json = options.pop("command"), options.pop("json")
     if command != "inspect":
         options["progress"] = True
 
-    from fsdp_lowbit_state import tools  # with torch, which --help can do without
+    from fsdp_lowbit_state import tools  # imports torch, which --help does not need
 
     try:
         result = getattr(tools, command)(**options)
     except fsdp_lowbit_state.LowBitStateError as error:
         print(f"fsdp-lowbit-state: {printing.escaped(str(error))}", file=sys.stderr)
         return 2
+    output = printing.as_json(result) if as_json else printing.as_text(command, result)
     try:
-        print(
-            printing.as_json(result) if as_json else printing.as_text(command, result), flush=True
-        )
+        print(output, flush=True)
     except OSError as error:
         print(f"fsdp-lowbit-state: Cannot print the result: {error.strerror}.", file=sys.stderr)
-        with contextlib.suppress(OSError):  # or Python would try again at exit
+        with contextlib.suppress(OSError):  # otherwise Python flushes again at exit
             sys.stdout.close()
         return 2
     is_bad = (command == "verify" and not result.ok) or (command == "diff" and result.unmatched)
@@ -69,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    """The entry point, which ends quietly and tidies up when it is stopped."""
+    """The entry point. A signal raises ``SystemExit``, so that partial output is removed."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

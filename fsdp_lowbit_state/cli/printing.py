@@ -1,4 +1,4 @@
-"""The results of the tools as text and as JSON. Names in them come from files, and are escaped."""
+"""Formats the results of the tools as text or JSON. Names come from files, so they are escaped."""
 
 import dataclasses
 import json
@@ -20,10 +20,8 @@ def as_json(result: Any) -> str:
 
 
 def as_text(command: str, result: Any) -> str:
-    lines = [*_LINES[command](result)]
-    remarks = [
-        f"{'error' if p.is_error else 'warning'}: {p}" for p in getattr(result, "problems", ())
-    ]
+    lines, problems = _LINES[command](result), getattr(result, "problems", ())
+    remarks = [f"{'error' if problem.is_error else 'warning'}: {problem}" for problem in problems]
     remarks += [f"note: {note}" for note in result.notes]
     return "\n".join(map(escaped, [*lines, *([""] if remarks else []), *remarks]))
 
@@ -69,12 +67,10 @@ def _diff(comparison: Any) -> Iterator[str]:
     ]
     yield from _table([("parameter", "moment", "relative error", "largest error"), *rows], "<<>>")
     yield ""
-    for steps in dict.fromkeys(row[1:] for row in comparison.steps):
-        names = [str(name) for name, *own in comparison.steps if tuple(own) == steps]
-        yield f"step {steps[0]} in A, but {steps[1]} in B: {_listed(names)}"
-    for field in dict.fromkeys(field for _, field in comparison.others):
-        names = [str(name) for name, own in comparison.others if own == field]
-        yield f"{field} differs: {_listed(names)}"
+    findings = [(f"step {a} in A, but {b} in B", name) for name, a, b in comparison.steps]
+    findings += [(f"{field} differs", name) for name, field in comparison.others]
+    for finding in dict(findings):
+        yield f"{finding}: {_listed([str(name) for text, name in findings if text == finding])}"
     yield from comparison.unmatched
     differing = [x.relative for x in comparison.moments if x.largest]
     if comparison.identical:

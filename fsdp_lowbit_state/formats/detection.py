@@ -1,42 +1,62 @@
-"""Recognises the format of a path, and picks its reader."""
+"""Recognises the format of a checkpoint, and calls the reader for that format."""
 
-import functools
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from fsdp_lowbit_state.errors import UnknownFormatError
-from fsdp_lowbit_state.formats.readers import colossalai, dcp, frameworks, megatron, nested, packed
+from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
+from fsdp_lowbit_state.formats.parsing import checkpoint_dict, torch_archive
+from fsdp_lowbit_state.formats.readers import colossalai, dcp, frameworks, megatron, packed
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.storage.local import open_storage
 
-STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # a checkpoint, even if it is empty
+STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # counts as a checkpoint even if empty
+
+
+def read(path: Path) -> Source:
+    if (reader := reader_for(path)) is None:
+        raise CheckpointError(
+            f"{str(path)!r} is unfinished: it holds no optimizer state. Use an earlier checkpoint."
+        )
+    if not (source := reader()).optimizers and source.format != "packed":
+        raise CheckpointError(
+            f"{str(source.path)!r} holds no optimizer: none of its dicts has 'state' or "
+            "'param_groups'. Pass the optimizer's file, or the folder of the whole checkpoint."
+        )
+    return source
 
 
 def reader_for(path: Path) -> Callable[[], Source] | None:
+    """A function that reads the checkpoint at ``path``, or None if ``path`` is no checkpoint."""
     if path.name in (dcp.METADATA, manifest.NAME):
         path = path.parent
     if path.is_file():
-        is_index = path.match(colossalai.INDEX)
-        return functools.partial(colossalai.read if is_index else nested.read_torch_file, path)
+        return partial(colossalai.read if path.match(colossalai.INDEX) else _read_torch_file, path)
     files = open_storage(path).list()
     if any(map(manifest.OWN_FILE.fullmatch, files)) or is_packed(path):
-        return functools.partial(packed.read, path)
+        return partial(packed.read, path)
     if dcp.METADATA in files or any(name.endswith(".distcp") for name in files):
-        return functools.partial(megatron.read if megatron.COMMON in files else dcp.read, path)
+        return partial(megatron.read if megatron.COMMON in files else dcp.read, path)
     if len(indices := sorted(path.glob(colossalai.INDEX))) > 1:
-        raise several_found(path, indices)
+        raise ambiguity_error(path, indices)
     if indices:
-        return functools.partial(colossalai.read, indices[0])
-    # A run's folder may have an optimizer.pt of its own, such as one that was converted.
-    is_step = frameworks.recognises(path) and not any(map(STEP_FOLDER.fullmatch, files))
-    return functools.partial(frameworks.read, path) if is_step else None
+        return partial(colossalai.read, indices[0])
+    # A folder with step folders is a run, even if it also has an optimizer.pt of its own.
+    is_run = any(map(STEP_FOLDER.fullmatch, files))
+    has_framework_files = any(map(frameworks.TYPICAL_FILE.fullmatch, files))
+    return partial(frameworks.read, path) if has_framework_files and not is_run else None
 
 
-def several_found(root: Path, found: list[Path]) -> UnknownFormatError:
+def ambiguity_error(root: Path, found: list[Path]) -> UnknownFormatError:
     listed = ", ".join(repr(str(path)) for path in found[:8])
     return UnknownFormatError(
-        f"{str(root)!r} holds several checkpoints, such as {listed}. Give one."
+        f"{str(root)!r} holds several checkpoints, such as {listed}. Pass the path of one of them."
     )
+
+
+def _read_torch_file(path: Path) -> Source:
+    checkpoint_dict.add(source := Source(path, "torch", [path]), torch_archive.load(path))
+    return source

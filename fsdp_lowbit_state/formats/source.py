@@ -1,6 +1,6 @@
-"""What a checkpoint holds, in the same terms for every format."""
+"""`Source`: what a checkpoint holds, described in the same way for every format."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
 from fsdp_lowbit_state.schema.rules import Name, Problem
 from fsdp_lowbit_state.storage.local import open_storage
@@ -16,36 +16,30 @@ from fsdp_lowbit_state.storage.protocol import FileStatus
 from fsdp_lowbit_state.tensors.layout import Shape
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
-Key = tuple[str | int, ...]  # a path into nested dicts and lists
 
-
-def optimizer_key(index: int) -> Key:
-    """Where an optimizer goes in a format that has no keys of the user's."""
+def default_key(index: int) -> trees.Key:
+    """The key of the optimizer with this index, where the user has not chosen a key."""
     return (f"optimizer_{index}" if index else "optimizer",)
 
 
-def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
-
-
-def refuse_taken(key: str, taken: Container[str]) -> None:
-    """Keys such as ``("a.b",)`` and ``("a", "b")`` are the same once they are joined."""
-    if key in taken:
+def require_unused_key(key: str, used: Container[str]) -> None:
+    """Refuse keys such as ``("a.b",)`` and ``("a", "b")``, which are equal once they are joined."""
+    if key in used:
         raise CheckpointError(
             f"Two entries would both be saved as {key!r}. Rename one of them in the source, or "
-            "convert it to torch."
+            "convert the source with --to torch."
         )
 
 
 @dataclass
 class Parameter:
-    """One parameter's state under portable names. It has no moments if it has no state yet."""
+    """One parameter's optimizer state, under portable names. It may have no state yet."""
 
     step: int | None = None
-    saved_step: Any = None  # in the type that it was saved in, which its optimizer may rely on
+    saved_step: Any = None  # the step in its original type, which the optimizer may rely on
     moments: dict[str, SavedTensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
-    shape: Shape | None = None  # if the checkpoint says
+    shape: Shape | None = None  # None if the checkpoint does not record it
     weight: SavedTensor | None = None
 
     def portable(self, keep_step_type: bool) -> dict[str, Any]:
@@ -57,36 +51,26 @@ class Parameter:
 
 @dataclass
 class SavedOptimizer:
-    """One optimizer of a checkpoint.
+    """One optimizer of a checkpoint."""
 
-    Attributes:
-        key: Where it lies in the checkpoint.
-        library: Whose own names the state had, if they were not the portable ones.
-        algorithm: None if no adapter has one with these moments.
-        groups: Settings, and the names of the parameters under ``params``.
-        parameters: All that the groups list, in their order.
-        model_key: Of the model that it trains, if that can be told.
-        has_own_order: Whether the order of named parameters is known to be the optimizer's.
-    """
-
-    key: Key
-    library: str
-    algorithm: Algorithm | None
-    groups: list[dict[str, Any]]
-    parameters: dict[Name, Parameter]
-    model_key: Key | None = None
-    has_own_order: bool = False
+    key: trees.Key  # where its state dict is in the checkpoint
+    groups: list[dict[str, Any]]  # the settings, and the parameters' names under "params"
+    parameters: dict[Name, Parameter]  # in the order in which the groups list them
+    algorithm: Algorithm | None = None  # None if no adapter's algorithm has these moments
+    library: str = ""  # set if the state was saved under a library's own field names
+    model_key: trees.Key | None = None  # of the model that it trains, if that is known
+    is_in_optimizer_order: bool = False  # whether named parameters are known to be in that order
 
     @property
     def label(self) -> str:
-        return dotted(self.key) or "optimizer"
+        return trees.dotted(self.key) or "optimizer"
 
     @property
     def has_names(self) -> bool:
         return all(isinstance(name, str) for name in self.parameters)
 
     @property
-    def has_codes(self) -> bool:
+    def is_quantized(self) -> bool:
         return any(precision.codec for x in self.moments() for precision in x.precisions)
 
     def moments(self) -> Iterator[SavedTensor]:
@@ -94,12 +78,11 @@ class SavedOptimizer:
             yield from parameter.moments.values()
 
     def state_dict(self) -> dict[str, Any]:
-        """Portable state, with moments that are yet to be read."""
+        """The portable state dict, with a `SavedTensor` for each moment."""
         defaults = {"amsgrad": False} if self.algorithm == ADAM else {}
-        is_unknown = self.algorithm is None
-        state = {name: own.portable(is_unknown) for name, own in self.parameters.items()}
+        state = {name: x.portable(self.algorithm is None) for name, x in self.parameters.items()}
         return {
-            # Loading by name needs an entry for each parameter, and loading by number needs none.
+            # Loading by name needs an entry even for a parameter without state.
             "state": {name: entry for name, entry in state.items() if entry or self.has_names},
             "param_groups": [defaults | group for group in self.groups],
         }
@@ -107,21 +90,19 @@ class SavedOptimizer:
 
 @dataclass
 class Source:
-    """An open checkpoint, of which only the metadata has been read.
+    """An open checkpoint. Only its metadata has been read.
 
     Attributes:
-        files: All that it consists of.
-        weights: The model's state dict, or nothing.
-        models: Each dict of tensors that may be a model, whether the weights or among the others.
-        others: The remaining entries, such as a scheduler's state.
-        checks: Verify the checksums that reading all the tensors does not.
-        keeps_keys: Whether a conversion to DCP puts everything under the keys that it has here.
-        unread: Files beside it that are of no concern here, such as random state.
-        other_versions: Values that differed between the ranks. Only the first rank's are here.
-        has_buckets: Whether its "parameters" are flat buffers that each hold many.
-        conversion_blocker: Why it cannot be converted or compared, though it may be sound.
-        unknown_settings: Why its parameters' settings cannot be told, which a conversion needs.
-        notes: What a user should know, though nothing is wrong.
+        weights: The main model's state dict, which may be empty.
+        models: Every dict of tensors that may be a model, including the weights.
+        others: The entries besides the optimizers and the weights, such as a scheduler's state.
+        extra_checks: Functions that verify the checksums which no tensor's read covers.
+        ignored_files: Files in the folder that are not read, such as the random state.
+        differing_values: The values that differed between ranks. The first rank's are read.
+        has_buckets: Whether each "parameter" is a flat buffer that holds many parameters.
+        conversion_blocker: Why an undamaged checkpoint cannot be converted or compared.
+        unknown_settings: Why the parameters' settings are unknown. Only a conversion needs them.
+        notes: Information for the user that is not a problem.
     """
 
     path: Path
@@ -129,16 +110,15 @@ class Source:
     files: list[Path]
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     weights: dict[str, Any] = field(default_factory=dict)
-    weights_key: Key = ("model",)
-    models: dict[Key, dict[str, Any]] = field(default_factory=dict)
-    others: dict[Key, Any] = field(default_factory=dict)
+    weights_key: trees.Key = ("model",)
+    models: dict[trees.Key, dict[str, Any]] = field(default_factory=dict)
+    others: dict[trees.Key, Any] = field(default_factory=dict)
     world_size: int | None = None
     topology: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
-    checks: list[Callable[[], object]] = field(default_factory=list)
-    keeps_keys: bool = False
-    unread: list[str] = field(default_factory=list)
-    other_versions: list[str] = field(default_factory=list)
+    extra_checks: list[Callable[[], object]] = field(default_factory=list)
+    ignored_files: list[str] = field(default_factory=list)
+    differing_values: list[str] = field(default_factory=list)
     has_buckets: bool = False
     conversion_blocker: Problem | None = None
     unknown_settings: Problem | None = None
@@ -157,8 +137,13 @@ class Source:
     def weight_tensors(self) -> dict[str, SavedTensor]:
         return {name: x for name, x in self.weights.items() if isinstance(x, SavedTensor)}
 
+    def all_tensors(self) -> list[SavedTensor]:
+        return trees.tensors([self.moments(), self.weights, self.others])
 
-def thread_count(tensors: Iterable[SavedTensor]) -> int:
-    """How many threads to read with. On small tensors, threads would only compete for the GIL."""
-    sizes = [tensor.numel for tensor in tensors]
-    return threads.CORES if sum(sizes) > len(sizes) * (1 << 16) else 1
+    def choose_optimizer(self, label: str | None) -> SavedOptimizer:
+        """The optimizer with this label or, without a label, the only optimizer."""
+        if len(found := [x for x in self.optimizers if label in (None, x.label)]) == 1:
+            return found[0]
+        labels = [optimizer.label for optimizer in self.optimizers]
+        has = f"the optimizers {labels}. Choose one with --optimizer" if labels else "no optimizer"
+        raise CheckpointError(f"{str(self.path)!r} has {has}.")

@@ -1,14 +1,18 @@
-"""Nested dicts and lists, as they come out of a file: with saved tensors and opaque objects."""
+"""Walks the nested dicts and lists from a file, whose leaves may be `SavedTensor` or `Opaque`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fsdp_lowbit_state.formats.source import Key
-from fsdp_lowbit_state.formats.unpickling import Opaque
+from fsdp_lowbit_state.formats.parsing.unpickling import Opaque
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
+
+Key = tuple[str | int, ...]  # the path to a node
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:
@@ -17,8 +21,8 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(node) if isinstance(node, list | tuple) else ()
 
 
-def by_text(node: Mapping[Any, Any]) -> dict[str, Any]:
-    """Make strings of the keys, or raise ``ValueError`` if two would then be equal."""
+def with_string_keys(node: Mapping[Any, Any]) -> dict[str, Any]:
+    """Convert a dict's keys to strings. Raise ``ValueError`` if two keys would become equal."""
     keys: dict[str, Any] = {}
     for key in node:
         if keys.setdefault(str(key), key) is not key:
@@ -37,45 +41,43 @@ def tensors(node: Any) -> list[SavedTensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, SavedTensor)]
 
 
-def is_plain(node: Any) -> bool:
-    """Whether it can be written again, which an object of some class cannot."""
-    if isinstance(node, dict):
-        return all(map(is_plain, node.items()))
-    if isinstance(node, list | tuple | set | frozenset):
-        return all(map(is_plain, node))
+def is_writable(node: Any) -> bool:
+    """Whether the tree is free of `Opaque` objects, which cannot be written to a new file."""
+    if isinstance(node, dict | list | tuple | set | frozenset):
+        return all(map(is_writable, node.items() if isinstance(node, dict) else node))
     return not isinstance(node, Opaque)
 
 
 def equal(a: Any, b: Any) -> bool:
-    """Compare trees whose tensors have been loaded."""
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
-    own, other = dict(children(a)), dict(children(b))
-    if not (own and other):
-        return not (own or other) and a == b
-    return own.keys() == other.keys() and all(equal(own[key], other[key]) for key in own)
+    """Compare two trees whose tensors have been loaded."""
+    if torch.is_tensor(a) or torch.is_tensor(b):
+        return torch.is_tensor(a) and torch.is_tensor(b) and torch.equal(a, b)
+    in_a, in_b = dict(children(a)), dict(children(b))
+    if not (in_a and in_b):
+        return not (in_a or in_b) and a == b
+    return in_a.keys() == in_b.keys() and all(equal(in_a[key], in_b[key]) for key in in_a)
 
 
-def with_tensors(node: Any, convert: Callable[[SavedTensor], Any] = SavedTensor.load) -> Any:
+def load_tensors(node: Any, load: Callable[[SavedTensor], Any] = SavedTensor.load) -> Any:
     if isinstance(node, dict):
-        return type(node)({key: with_tensors(value, convert) for key, value in node.items()})
+        return type(node)({key: load_tensors(value, load) for key, value in node.items()})
     if isinstance(node, list | tuple):
-        return type(node)(with_tensors(value, convert) for value in node)
-    return convert(node) if isinstance(node, SavedTensor) else node
+        return type(node)(load_tensors(value, load) for value in node)
+    return load(node) if isinstance(node, SavedTensor) else node
 
 
-def with_numbers(node: Any) -> Any:
-    """Load the tensors, and make numbers of those that have one element."""
-    return with_tensors(node, lambda x: x.load().item() if x.numel == 1 else x.load())
+def load_numbers(node: Any) -> Any:
+    """Like `load_tensors`, but a tensor with one element becomes a Python number."""
+    return load_tensors(node, lambda x: x.load().item() if x.numel == 1 else x.load())
 
 
-def nest(items: Iterable[tuple[Key, Any]]) -> Any:
-    """Undo DCP's flattening, in which a number is always the index of a list."""
+def unflatten(items: Iterable[tuple[Key, Any]]) -> Any:
+    """Undo DCP's flattening. In DCP's keys, a number is always an index into a list."""
     branches: dict[Any, list[tuple[Key, Any]]] = {}
     for key, value in items:
         if not key:
             return value
         branches.setdefault(key[0], []).append((key[1:], value))
     if branches and all(isinstance(key, int) for key in branches):
-        return [nest(branches[index]) for index in sorted(branches)]
-    return {key: nest(branch) for key, branch in branches.items()}
+        return [unflatten(branches[index]) for index in sorted(branches)]
+    return {key: unflatten(branch) for key, branch in branches.items()}

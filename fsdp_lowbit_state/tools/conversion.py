@@ -7,30 +7,27 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.newest import open_checkpoint
-from fsdp_lowbit_state.formats.source import Key, Source, dotted
+from fsdp_lowbit_state.formats import bulk_reads, newest, trees
+from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.formats.writers import packed_writer, torch_writer
 from fsdp_lowbit_state.packed.format import writer
 from fsdp_lowbit_state.runtime.interruptions import gc_paused
 from fsdp_lowbit_state.schema.rules import Problem
-from fsdp_lowbit_state.storage import staging
-from fsdp_lowbit_state.storage.files import PathLike, local_path
-from fsdp_lowbit_state.storage.local import open_storage
-from fsdp_lowbit_state.tools import common, placing, structure, verification
+from fsdp_lowbit_state.storage import files, local, staging
+from fsdp_lowbit_state.tools import destination_checks, metadata_checks, verification
 
 Target = Literal["torch", "dcp", "packed"]
-_DCP_KEYS = re.compile(r"model|optimizer(_\d+)?")
+_RESERVED_DCP_KEY = re.compile(r"model|optimizer(_\d+)?")
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` has done.
+    """The result of `convert`.
 
     Attributes:
-        source: The checkpoint that was read, which may lie under the path that was given.
-        left_out: What the source has and the destination has not.
-        problems: Doubts about the source, none of which is an error.
+        source: The checkpoint that was read, which may be below the path that was passed.
+        left_out: The parts of the source that were not written.
+        problems: Warnings about the source. None of them is an error.
     """
 
     source: str
@@ -44,8 +41,8 @@ class Conversion:
 
 @gc_paused()
 def convert(
-    source: PathLike,
-    destination: PathLike,
+    source: files.PathLike,
+    destination: files.PathLike,
     *,
     to: Target,
     optimizer: str | None = None,
@@ -57,54 +54,54 @@ def convert(
     Args:
         to: ``"torch"`` writes one optimizer's portable state to a file. ``"dcp"`` and ``"packed"``
             write a folder, with the weights and the other entries too.
-        optimizer: The key of the only one to convert, in a checkpoint that has several.
+        optimizer: The key of the only optimizer to convert, if the checkpoint has several.
         overwrite: Replace a file at ``destination``, or a folder that holds only a checkpoint.
         progress: Show a progress bar, if the standard error is a terminal.
 
     Raises:
-        CheckpointError: The source is bad, or the destination cannot be written. That is then as
-            it was.
+        CheckpointError: The source is bad, or writing failed. The destination is then unchanged.
     """
     if to not in ("torch", "dcp", "packed"):
-        raise CheckpointError(f"to must be 'torch', 'dcp' or 'packed', not {to!r}.")
-    saved, target = open_checkpoint(source), Path(os.path.abspath(local_path(destination)))
-    placing.check(target, saved, overwrite)
-    common.refuse(saved, structure.problems(saved))
+        raise CheckpointError(f"Expected to='torch', 'dcp' or 'packed', but got {to!r}.")
+    saved = newest.open_checkpoint(source)
+    target = Path(os.path.abspath(files.local_path(destination)))
+    destination_checks.check(target, saved, overwrite)
+    metadata_checks.require_usable(saved, metadata_checks.problems(saved))
     if saved.unknown_settings:
         raise CheckpointError(f"Cannot convert {str(saved.path)!r}. {saved.unknown_settings}")
-    is_one = to == "torch" or optimizer is not None or not saved.optimizers
-    left_out = _choose(saved, optimizer) if is_one else []
-    of_order = structure.problems_of_order(saved, saved.optimizers[0]) if to == "torch" else []
-    common.refuse(saved, of_order)
+    needs_one = to == "torch" or optimizer is not None or not saved.optimizers
+    left_out = _keep_one_optimizer(saved, optimizer) if needs_one else []
+    of_order = metadata_checks.order_problems(saved, saved.optimizers[0]) if to == "torch" else []
+    metadata_checks.require_usable(saved, of_order)
     is_copy = to == saved.format == "packed" and not left_out
-    left_out += [] if is_copy else _leave_out(saved, to)
-    common.refuse(saved, problems := verification.problems(saved, progress))
+    left_out += [] if is_copy else _drop_unwritable(saved, to)
+    problems = verification.problems(saved, progress) + of_order
+    metadata_checks.require_usable(saved, problems)
 
-    notes = common.notes(saved)
-    problems += of_order
-    tensors = [*saved.moments(), *saved.weight_tensors().values()]
-    with staging.staged(target) as staged, common.progress_bar("writing", tensors, progress) as bar:
+    large = [*saved.moments(), *saved.weight_tensors().values()]
+    with staging.staged(target) as new, bulk_reads.progress_bar("writing", large, progress) as bar:
         if to == "torch":
-            torch_writer.write(staged, saved.optimizers[0], bar.update)
+            torch_writer.write(new, saved.optimizers[0], bar.update)
         elif to == "dcp":
             from fsdp_lowbit_state.formats.writers import dcp_writer  # importing DCP takes a second
 
-            dcp_writer.write(staged, saved, bar.update)
-            notes += dcp_writer.notes(saved)
+            dcp_writer.write(new, saved, bar.update)
+            saved.notes += dcp_writer.notes(saved)
         elif is_copy:
-            writer.copy(open_storage(saved.path), open_storage(staged))
+            writer.copy(local.open_storage(saved.path), local.open_storage(new))
         else:
-            packed_writer.write(open_storage(staged), saved, bar.update)
-            notes += [] if saved.weights else ['It has no weights: load it with weights="none".']
-        size = sum(path.stat().st_size for path in (staged, *staged.glob("*")) if path.is_file())
-        placing.check(target, saved, overwrite)
-    return Conversion(str(saved.path), str(destination), to, size, left_out, problems, notes)
+            packed_writer.write(local.open_storage(new), saved, bar.update)
+            if not saved.weights:
+                saved.notes.append('The checkpoint has no weights. Load it with weights="none".')
+        size = sum(file.stat().st_size for file in (new, *new.glob("*")) if file.is_file())
+        destination_checks.check(target, saved, overwrite)  # it may have changed meanwhile
+    return Conversion(str(saved.path), str(destination), to, size, left_out, problems, saved.notes)
 
 
-def _choose(saved: Source, label: str | None) -> list[str]:
-    """Keep one optimizer, with the model that it trains as the weights, and name the others."""
-    chosen = common.only(saved, label)
-    rest = [one.label for one in saved.optimizers if one is not chosen]
+def _keep_one_optimizer(saved: Source, label: str | None) -> list[str]:
+    """Keep one optimizer, and make its model the weights. Return the other optimizers' labels."""
+    chosen = saved.choose_optimizer(label)
+    rest = [optimizer.label for optimizer in saved.optimizers if optimizer is not chosen]
     saved.optimizers = [chosen]
     if rest and saved.models.keys() - {saved.weights_key} and chosen.model_key != saved.weights_key:
         saved.others |= {saved.weights_key: saved.weights} if saved.weights else {}
@@ -112,28 +109,26 @@ def _choose(saved: Source, label: str | None) -> list[str]:
         if (key := chosen.model_key) in saved.others:
             del saved.others[key]
             saved.weights, saved.weights_key = saved.models[key], key
-            saved.notes.append(f"The weights are those under {dotted(key)!r}, which it trains.")
+            saved.notes.append(f"The weights are the optimizer's model, {trees.dotted(key)!r}.")
         else:
-            saved.notes.append("It cannot be told which model it trains, so none is the weights.")
+            saved.notes.append("The optimizer's model is unknown, so no model is used as weights.")
     return rest
 
 
-def _leave_out(saved: Source, to: Target) -> list[str]:
-    """Take out of ``saved`` what will not be written, and name it."""
+def _drop_unwritable(saved: Source, to: Target) -> list[str]:
+    """Remove from ``saved`` what the target format cannot hold, and return the names of it all."""
 
-    def fits(key: Key, value: Any) -> bool:
+    def fits(key: trees.Key, value: Any) -> bool:
+        if to == "dcp":
+            return saved.format == "dcp" or not _RESERVED_DCP_KEY.fullmatch(trees.dotted(key[:1]))
         size = sum(tensor.nbytes for tensor in trees.tensors(value))
-        is_free = saved.keeps_keys or not _DCP_KEYS.fullmatch(dotted(key[:1]))
-        has_room = is_free if to == "dcp" else size <= packed_writer.MAX_OBJECT_BYTES
-        return to != "torch" and trees.is_plain(value) and has_room
+        return to == "packed" and size <= packed_writer.MAX_OBJECT_BYTES
 
-    left_out = []
-    if to == "torch" and saved.weights:
-        left_out.append("the weights")
-        saved.weights = {}
-    left_out += [name for name, value in saved.weights.items() if not trees.is_plain(value)]
-    saved.weights = {name: x for name, x in saved.weights.items() if trees.is_plain(x)}
-    left_out += [dotted(key) for key, x in saved.others.items() if not fits(key, x)]
-    saved.others = {key: value for key, value in saved.others.items() if fits(key, value)}
-    left_out += [f"other ranks' versions of {name}" for name in saved.other_versions]
-    return left_out + saved.unread
+    weights = {k: x for k, x in saved.weights.items() if to != "torch" and trees.is_writable(x)}
+    others = {k: x for k, x in saved.others.items() if trees.is_writable(x) and fits(k, x)}
+    lost_weights = [name for name in saved.weights if name not in weights]
+    left_out = ["the weights"] if to == "torch" and lost_weights else lost_weights
+    left_out += [trees.dotted(key) for key in saved.others if key not in others]
+    left_out += [f"other ranks' versions of {name}" for name in saved.differing_values]
+    saved.weights, saved.others = weights, others
+    return left_out + saved.ignored_files

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fsdp_lowbit_state.formats.newest import open_checkpoint
-from fsdp_lowbit_state.formats.source import SavedOptimizer, dotted
+from fsdp_lowbit_state.formats import newest, trees
+from fsdp_lowbit_state.formats.source import SavedOptimizer
 from fsdp_lowbit_state.runtime.interruptions import gc_paused
 from fsdp_lowbit_state.schema.rules import Problem
 from fsdp_lowbit_state.storage.files import PathLike
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Precision, SavedTensor
-from fsdp_lowbit_state.tools import common, structure
+from fsdp_lowbit_state.tools import metadata_checks
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class OptimizerSummary:
     """One optimizer of a checkpoint.
 
     Attributes:
-        key: By which `convert` and `diff` choose it.
+        key: The value for the ``optimizer`` argument of `convert` and `diff`.
         algorithm: None if it is unknown. Adam and AdamW have the same state.
-        library: The one whose own layout the state has, if that can be told.
-        step: The highest of any parameter.
+        library: The library whose native layout the state has, if that is known.
+        step: The highest step of any parameter.
     """
 
     key: str
@@ -48,7 +48,7 @@ class OptimizerSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """What `inspect` has found. ``world_size`` is None where the format does not say."""
+    """The result of `inspect`. ``world_size`` is None if the format does not record it."""
 
     path: str
     format: str
@@ -71,7 +71,7 @@ def inspect(path: PathLike) -> Summary:
     Raises:
         CheckpointError: There is no checkpoint, or its metadata cannot be read.
     """
-    source = open_checkpoint(path)
+    source = newest.open_checkpoint(path)
     return Summary(
         path=str(source.path),
         format=source.format,
@@ -82,15 +82,15 @@ def inspect(path: PathLike) -> Summary:
         versions=source.versions,
         optimizers=[_summary(optimizer, source.format) for optimizer in source.optimizers],
         weights=_amounts(dict.fromkeys(source.weight_tensors().values())),
-        others=[dotted(key) for key in source.others],
-        problems=structure.problems(source),
-        notes=common.notes(source),
+        others=[trees.dotted(key) for key in source.others],
+        problems=metadata_checks.problems(source),
+        notes=source.notes,
     )
 
 
 def _summary(optimizer: SavedOptimizer, format: str) -> OptimizerSummary:
     parameters = optimizer.parameters.values()
-    is_torchao = optimizer.has_codes and "packed" not in format
+    is_torchao = optimizer.is_quantized and "packed" not in format
     return OptimizerSummary(
         key=optimizer.label,
         algorithm=optimizer.algorithm.name if optimizer.algorithm else None,

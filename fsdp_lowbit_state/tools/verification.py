@@ -1,43 +1,38 @@
-"""`verify`: whether a checkpoint can be trusted, from all of its bytes."""
+"""`verify`: reads every byte of a checkpoint, and reports what is wrong with it."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-from torch import Tensor
+from functools import partial
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
-from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.newest import open_checkpoint
-from fsdp_lowbit_state.formats.source import SavedOptimizer, Source, thread_count
-from fsdp_lowbit_state.runtime import threads
-from fsdp_lowbit_state.runtime.interruptions import gc_paused
+from fsdp_lowbit_state.formats import bulk_reads, newest
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.runtime import interruptions, threads
 from fsdp_lowbit_state.schema import algorithms, rules
-from fsdp_lowbit_state.schema.algorithms import Kind
-from fsdp_lowbit_state.schema.rules import EARLIER, Problem
+from fsdp_lowbit_state.schema.rules import Problem
 from fsdp_lowbit_state.storage.files import PathLike
 from fsdp_lowbit_state.tensors.moments import ValueRange
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
-from fsdp_lowbit_state.tools import common, structure
+from fsdp_lowbit_state.tools import metadata_checks
 
-_DAMAGED = "Copy it again if this is a copy, or else resume from an earlier checkpoint."
+_DAMAGED = "If the checkpoint is a copy, copy it again. Otherwise resume from an earlier one."
 _BAD_WEIGHTS = Problem("Weights hold NaN or infinity", rules.DIVERGED)
 _IDENTICAL = Problem(
     "Both moments are identical, so one has overwritten the other",
     "FSDP1 does this when it offloads a full state dict of parameters that are on the CPU: use "
-    "offload_to_cpu=False there. The lost moment cannot be recovered. " + EARLIER,
+    "offload_to_cpu=False there. The lost moment cannot be recovered. " + rules.EARLIER,
 )
 _ZEROS = Problem(
     "Every moment is zero, although steps have been taken",
-    "Unless all gradients were zero, the state was lost before this save. " + EARLIER,
+    "Unless all gradients were zero, the state was lost before this save. " + rules.EARLIER,
     is_error=False,
 )
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `verify` has found. It is ``ok``, and true, if none of the problems is an error."""
+    """The result of `verify`. It is ``ok``, and truthy, if none of the problems is an error."""
 
     path: str
     ok: bool
@@ -48,7 +43,7 @@ class Verdict:
         return self.ok
 
 
-@gc_paused()
+@interruptions.gc_paused()
 def verify(path: PathLike, *, progress: bool = False) -> Verdict:
     """Read all of the checkpoint at ``path``, and say what is wrong with it and what to do.
 
@@ -56,80 +51,70 @@ def verify(path: PathLike, *, progress: bool = False) -> Verdict:
         progress: Show a progress bar, if the standard error is a terminal.
 
     Raises:
-        CheckpointError: There is nothing at ``path`` that can be judged. A bad one raises nothing.
+        CheckpointError: ``path`` has no checkpoint of a known format. A bad one does not raise.
     """
     try:
-        source = open_checkpoint(path)
+        source = newest.open_checkpoint(path)
     except UnknownFormatError:
         raise
     except CheckpointError as error:
-        return Verdict(str(path), False, [_damage(error)], [])
+        return Verdict(str(path), False, [_as_problem(error)], [])
     found = problems(source, progress)
-    is_ok = not any(problem.is_error for problem in found)
-    return Verdict(str(source.path), is_ok, found, common.notes(source))
+    return Verdict(str(source.path), not any(x.is_error for x in found), found, source.notes)
 
 
 def problems(source: Source, progress: bool) -> list[Problem]:
-    found = structure.problems(source)
-    rest = trees.tensors([source.weights, *source.others.values()])
-    tensors = dict.fromkeys([*source.moments(), *rest])
+    found = metadata_checks.problems(source)
+    tensors = sorted(dict.fromkeys(source.all_tensors()), key=lambda tensor: -tensor.numel)
     ranges: dict[SavedTensor, ValueRange] = {}
 
     def attempt(check: Callable[[], object]) -> None:
         try:
             check()
         except CheckpointError as error:
-            found.append(_damage(error))
+            found.append(_as_problem(error))
 
     def scan(tensor: SavedTensor) -> None:
-        ranges[tensor] = ValueRange.of(_counted(tensor.chunks(), bar.update))
+        ranges[tensor] = ValueRange.of(bulk_reads.chunks(tensor, bar.update))
 
-    with common.progress_bar("verifying", tensors, progress) as bar:
-        largest_first = sorted(tensors, key=lambda tensor: -tensor.numel)
-        checks = source.checks + [functools.partial(scan, tensor) for tensor in largest_first]
-        threads.run_all(
-            [functools.partial(attempt, check) for check in checks], thread_count(tensors)
-        )
+    with bulk_reads.progress_bar("verifying", tensors, progress) as bar:
+        checks = source.extra_checks + [partial(scan, tensor) for tensor in tensors]
+        threads.run_all([partial(attempt, x) for x in checks], bulk_reads.thread_count(tensors))
 
-    for optimizer in source.optimizers:
-        if not source.has_buckets:  # which are padded with whatever was in memory
-            found += _bad_values(optimizer, ranges)
-    # Infinity may be a mask's, so it counts only in a weight that is known to be trained.
-    trained = {p.weight for one in source.optimizers for p in one.parameters.values()}
+    if not source.has_buckets:  # a bucket's padding holds arbitrary values
+        for optimizer in source.optimizers:
+            found += _value_problems(optimizer, ranges)
+    # A mask may hold infinity, so a weight that is not known to be trained is checked only for NaN.
+    trained = {p.weight for optimizer in source.optimizers for p in optimizer.parameters.values()}
     for name, weight in source.weight_tensors().items():
         if weight not in trained and math.isnan(ranges.get(weight, ValueRange()).low):
             found.append(_BAD_WEIGHTS.about(name))
-    return structure.merged(found)
+    return metadata_checks.merge(found)
 
 
-def _damage(error: CheckpointError) -> Problem:
+def _as_problem(error: CheckpointError) -> Problem:
+    """The first sentence of a message says what is wrong, and the rest says what to do."""
     what, _, remedy = str(error).removesuffix(".").partition(". ")
     return Problem(what, f"{remedy}." if remedy else _DAMAGED)
 
 
-def _counted(chunks: Iterable[Tensor], advance: Callable[[int], object]) -> Iterator[Tensor]:
-    for chunk in chunks:
-        advance(len(chunk))
-        yield chunk
-
-
-def _bad_values(
+def _value_problems(
     optimizer: SavedOptimizer, ranges: dict[SavedTensor, ValueRange]
 ) -> Iterator[Problem]:
     algorithm = optimizer.algorithm or algorithms.ADAM
     for name, parameter in optimizer.parameters.items():
-        read = {field: x for field, x in parameter.moments.items() if x in ranges}
-        firsts = [read[field] for field in algorithm.first_moments if field in read]
-        for field, moment in read.items():
-            kind, own = algorithm.kind(field), ranges[moment]
-            is_suspect = kind is Kind.SECOND_MOMENT and own.has_nonzero
-            if is_suspect and any(ranges[x] == own and x.equals(moment) for x in firsts):
+        readable = {field: x for field, x in parameter.moments.items() if x in ranges}
+        firsts = [readable[field] for field in algorithm.first_moments if field in readable]
+        for field, moment in readable.items():
+            kind, found = algorithm.kind(field), ranges[moment]
+            may_be_copy = kind is algorithms.Kind.SECOND_MOMENT and found.has_nonzero
+            if may_be_copy and any(ranges[x] == found and x.equals(moment) for x in firsts):
                 yield _IDENTICAL.about(name)
             else:
-                yield from (problem.about(name) for problem in rules.check_values(field, kind, own))
+                yield from (x.about(name) for x in rules.check_values(field, kind, found))
         weight = ranges[parameter.weight] if parameter.weight in ranges else ValueRange()
-        if any(rules.check_values("weight", Kind.MOMENT, weight)):
+        if any(rules.check_values("weight", algorithms.Kind.MOMENT, weight)):
             yield _BAD_WEIGHTS.about(name)
-    is_trained = any(parameter.step for parameter in optimizer.parameters.values())
-    if is_trained and {ranges.get(moment) for moment in optimizer.moments()} == {(0, 0)}:
+    has_stepped = any(parameter.step for parameter in optimizer.parameters.values())
+    if has_stepped and {ranges.get(moment) for moment in optimizer.moments()} == {(0, 0)}:
         yield _ZEROS

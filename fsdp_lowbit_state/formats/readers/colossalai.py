@@ -5,8 +5,7 @@ from pathlib import Path
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.readers import archive, nested
-from fsdp_lowbit_state.formats.readers.byte_ranges import inside
+from fsdp_lowbit_state.formats.parsing import byte_ranges, checkpoint_dict, torch_archive
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.storage.files import reading
 
@@ -15,23 +14,22 @@ INDEX = "*optim*.index.json"
 
 def read(path: Path) -> Source:
     with reading(path):
-        index = json.loads(path.read_bytes())
-        groups = inside(path.parent, index["metadata"]["param_groups"])
-        homes = {key: inside(path.parent, name) for key, name in index["weight_map"].items()}
-        shards = list(dict.fromkeys(homes.values()))
-        state = {}
-        for shard in shards:
-            for key, entry in trees.by_text(archive.load(shard)).items():
-                if homes.get(key, shard) != shard:
+        index, state = json.loads(path.read_bytes()), {}
+        groups = byte_ranges.file_in(path.parent, index["metadata"]["param_groups"])
+        file_of = {k: byte_ranges.file_in(path.parent, x) for k, x in index["weight_map"].items()}
+        files = list(dict.fromkeys(file_of.values()))
+        for file in files:
+            for key, entry in trees.with_string_keys(torch_archive.load(file)).items():
+                if file_of.get(key, file) != file:
                     raise CheckpointError(
-                        f"{str(shard)!r} has parameter {key!r}, which the index puts in another "
+                        f"{str(file)!r} has parameter {key!r}, which the index puts in another "
                         "file. The files may be from different saves."
                     )
                 state[key] = entry
-    for key, home in homes.items():
+    for key, file in file_of.items():
         if key not in state:
-            raise CheckpointError(f"{str(home)!r} lacks parameter {key!r}, which the index lists.")
-    source = Source(path.parent, "colossalai", [path, groups, *shards])
-    source.topology = [f"whole parameters in {len(shards)} files"]
-    nested.add(source, {"state": state, "param_groups": archive.load(groups)})
-    return nested.require_optimizer(source)
+            raise CheckpointError(f"{str(file)!r} lacks parameter {key!r}, which the index lists.")
+    source = Source(path.parent, "colossalai", [path, groups, *files])
+    source.topology = [f"whole parameters in {len(files)} files"]
+    checkpoint_dict.add(source, {"state": state, "param_groups": torch_archive.load(groups)})
+    return source

@@ -6,16 +6,15 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.formats.readers import archive
-from fsdp_lowbit_state.formats.source import SavedOptimizer, thread_count
+from fsdp_lowbit_state.formats import bulk_reads
+from fsdp_lowbit_state.formats.parsing.torch_archive import LOCAL_HEADER
+from fsdp_lowbit_state.formats.source import SavedOptimizer
 from fsdp_lowbit_state.packed.format import datafile
 from fsdp_lowbit_state.runtime import threads
 from fsdp_lowbit_state.tensors import layout
@@ -26,20 +25,20 @@ _ZIP64_EXTRA_BYTES = 20
 _PADDING = struct.Struct("<2sH")
 
 
-def write(path: Path, optimizer: SavedOptimizer, advance: Callable[[int], object]) -> None:
-    """Write what ``torch.save`` would, without ever holding a whole tensor."""
+def write(path: Path, optimizer: SavedOptimizer, advance: bulk_reads.Advance) -> None:
+    """Write what ``torch.save`` would, without holding a whole tensor in memory."""
     pickler = _Pickler(pickled := io.BytesIO())
     pickler.dump(optimizer.state_dict())
     jobs = ((tensor, part) for tensor in pickler.tensors for part in tensor.ranges())
-    mapping: Any = threads.ahead if thread_count(pickler.tensors) > 1 else map
-    chunks = mapping(lambda job: job[0].read(*job[1]), jobs)
+    map_jobs: Any = threads.ahead if bulk_reads.thread_count(pickler.tensors) > 1 else map
+    chunks = map_jobs(lambda job: job[0].read(*job[1]), jobs)
     with open(path, "xb") as file:
         with zipfile.ZipFile(file, "w") as entries:
             records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
             for name, data in records.items():
                 entries.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
             for index, tensor in enumerate(pickler.tensors):
-                entry = _aligned(f"archive/data/{index}", file.tell())
+                entry = _aligned_entry(f"archive/data/{index}", file.tell())
                 with entries.open(entry, "w", force_zip64=True) as stream:
                     for _, chunk in zip(tensor.ranges(), chunks, strict=False):
                         stream.write(datafile.memory(data_bytes := datafile.as_bytes(chunk)))
@@ -48,14 +47,14 @@ def write(path: Path, optimizer: SavedOptimizer, advance: Callable[[int], object
         os.fsync(file.fileno())
 
 
-def _aligned(name: str, offset: int) -> zipfile.ZipInfo:
+def _aligned_entry(name: str, offset: int) -> zipfile.ZipInfo:
     entry = zipfile.ZipInfo(name)
-    start = offset + archive.LOCAL_HEADER.size + len(name) + _PADDING.size + _ZIP64_EXTRA_BYTES
+    start = offset + LOCAL_HEADER.size + len(name) + _PADDING.size + _ZIP64_EXTRA_BYTES
     entry.extra = _PADDING.pack(b"FB", -start % _ALIGNMENT) + bytes(-start % _ALIGNMENT)
     return entry
 
 
-class _Storage(tuple[Any, ...]):
+class _StorageId(tuple[Any, ...]):
     """The persistent identifier by which a tensor refers to its entry in the file."""
 
 
@@ -65,16 +64,16 @@ class _Pickler(pickle.Pickler):
         self.tensors: list[SavedTensor] = []
 
     def persistent_id(self, value: Any) -> Any:
-        return tuple(value) if isinstance(value, _Storage) else None
+        return tuple(value) if isinstance(value, _StorageId) else None
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, torch.Tensor):
             value = SavedTensor.of(value)
         if not isinstance(value, SavedTensor):
             return NotImplemented
         key = str(len(self.tensors))
         self.tensors.append(value)
-        storage = _Storage(("storage", torch.UntypedStorage, key, "cpu", value.nbytes))
+        storage = _StorageId(("storage", torch.UntypedStorage, key, "cpu", value.nbytes))
         strides = layout.strides(layout.whole(value.shape))
         rebuild = upstream.rebuild_tensor.value
         return rebuild, (storage, 0, value.shape, strides, False, OrderedDict(), value.dtype)

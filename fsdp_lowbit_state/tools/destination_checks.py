@@ -6,20 +6,18 @@ from pathlib import Path
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats.readers import dcp
 from fsdp_lowbit_state.formats.source import Source
-from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.packed.format import manifest
-from fsdp_lowbit_state.storage import staging
-from fsdp_lowbit_state.storage.local import open_storage
+from fsdp_lowbit_state.storage import local, staging
 
 
-def check(target: Path, saved: Source, overwrite: bool) -> None:
+def check(target: Path, source: Source, overwrite: bool) -> None:
     """Raise unless writing ``target`` would delete at most one file or one other checkpoint."""
     # Not `Path.resolve`, which raises on a loop of links.
-    real, *own = (Path(os.path.realpath(path)) for path in (target, saved.path, *saved.files))
-    if real.is_relative_to(own[0]) or any(path.is_relative_to(real) for path in own):
+    real, *read = (Path(os.path.realpath(path)) for path in (target, source.path, *source.files))
+    if real.is_relative_to(read[0]) or any(path.is_relative_to(real) for path in read):
         raise CheckpointError(
-            f"{str(target)!r} is the source, lies in it or holds it, and the source is never "
-            "changed. Choose another destination."
+            f"{str(target)!r} is the source, is inside it or contains it. The source is never "
+            "changed, so choose another destination."
         )
     with staging.writing(target):
         if not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir())):
@@ -31,18 +29,18 @@ def check(target: Path, saved: Source, overwrite: bool) -> None:
 
 
 def _check_holds_one_checkpoint(folder: Path) -> None:
-    found = open_storage(folder).list()
-    if is_packed(folder):
-        own = {manifest.NAME, *filter(manifest.OWN_FILE.fullmatch, found)}
-    elif dcp.METADATA in found:
-        own = dcp.file_names(folder)
+    listing = (storage := local.open_storage(folder)).list()
+    if manifest.is_in(storage):
+        expected = {manifest.NAME, *filter(manifest.OWN_FILE.fullmatch, listing)}
+    elif dcp.METADATA in listing:
+        expected = dcp.file_names(folder)
     else:
         raise CheckpointError(
-            f"{str(folder)!r} is a folder, but no DCP or packed checkpoint, so it is not replaced. "
-            "Name the file or the folder that is to be written."
+            f"{str(folder)!r} is a folder without a DCP or packed checkpoint, so it is not "
+            "replaced. Pass the full path of the file or folder to write."
         )
-    if others := sorted(name for name in found if name not in own or found[name]):
+    if others := sorted(x for x, is_folder in listing.items() if is_folder or x not in expected):
         raise CheckpointError(
             f"Beside its checkpoint, {str(folder)!r} also holds {others[:8]}, so it is not "
-            "replaced. Move them out of it, or choose another destination."
+            "replaced. Move them elsewhere, or choose another destination."
         )

@@ -1,7 +1,7 @@
 """Reads a pickle without importing or calling anything that it names.
 
-``weights_only`` would refuse a whole file for one argparse namespace, needs the classes of torchao
-to be installed under the names that they had then, and does not cover DCP's metadata.
+``weights_only`` is not enough. It refuses a whole file because of one argparse namespace, it needs
+torchao's classes to be installed under their old names, and it does not cover DCP's metadata.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 
 class Opaque:
-    """What a pickle says of an object that was not built. Each name that it uses is a subclass."""
+    """Records an object in a pickle without building it. Each class name gets a subclass."""
 
     name: ClassVar[str]
     args: tuple[Any, ...]
@@ -20,8 +20,8 @@ class Opaque:
     items: dict[Any, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls.name.endswith(".getattr"):  # a nested class, which has to be a class too
-            return _named(f"{args[0].name}.{args[1]}")
+        if cls.name.endswith(".getattr"):  # how pickle refers to a nested class
+            return _subclass_named(f"{args[0].name}.{args[1]}")
         self = super().__new__(cls)
         self.args, self.items = args, {}
         return self
@@ -40,16 +40,16 @@ class Opaque:
 
 
 @functools.lru_cache(maxsize=1024)
-def _named(name: str) -> type[Opaque]:
+def _subclass_named(name: str) -> type[Opaque]:
     return type("Opaque", (Opaque,), {"name": name})
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Opaque]:
-        return _named(f"{module}.{name}")
+        return _subclass_named(f"{module}.{name}")
 
     def persistent_load(self, identifier: Any) -> Opaque:
-        return _named("persistent")(*identifier)
+        return _subclass_named("persistent")(*identifier)
 
 
 def loads(data: bytes) -> Any:
