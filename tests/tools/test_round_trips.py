@@ -94,6 +94,33 @@ def test_codes_stay_codes_in_a_packed_checkpoint(tmp_path):
     assert after.bytes < before.bytes
 
 
+def repack(name, layout, folder):
+    saving = Run(Setup(name, layout)).train(3)
+    schedule = copy.deepcopy(saving.scheduler.state_dict())
+    fsdp_lowbit_state.save(folder / "source/pytorch_model_fsdp_0", saving.model, saving.optimizer)
+    expected = saving.train(3).weights()
+    if dist.get_rank() == 0:
+        tools.convert(folder / "source", folder / "packed", to="packed")
+        assert tools.diff(folder / "source", folder / "packed").identical
+    dist.barrier()
+    resumed = Run(Setup(name, layout), seed=1)
+    fsdp_lowbit_state.load(folder / "packed", resumed.model, resumed.optimizer)
+    resumed.scheduler.load_state_dict(schedule)
+    assert torch.equal(resumed.train(3).weights(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("bnb.AdamW8bit", "single"), ("ao.AdamW4bit", "fsdp2"), ("bnb.AdamW8bit", "fsdp1-flat")],
+)
+def test_a_framework_s_packed_folder_converts_to_packed(name, layout, tmp_path):
+    """Such a folder is not copied whole, so its codes have to be read from the packed files."""
+    run_ranks(1 if layout == "single" else 2, repack, name, layout, tmp_path)
+    if layout != "fsdp1-flat":  # whose blocks run across tensors, so they are decoded
+        before, after = (tools.inspect(tmp_path / folder) for folder in ("source", "packed"))
+        assert after.optimizers[0].state == before.optimizers[0].state
+
+
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if not name.startswith("torch.")])
 def test_each_optimizer_s_own_file_decodes_as_its_library_does(name, tmp_path):
     weights = [torch.nn.Parameter(torch.randn(shape)) for shape in [(64, 96), (71, 65), (3,), ()]]
