@@ -1,6 +1,6 @@
 """`Source`: what a checkpoint holds, described in the same way for every format."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -73,9 +73,8 @@ class SavedOptimizer:
     def is_quantized(self) -> bool:
         return any(precision.codec for x in self.moments() for precision in x.precisions)
 
-    def moments(self) -> Iterator[SavedTensor]:
-        for parameter in self.parameters.values():
-            yield from parameter.moments.values()
+    def moments(self) -> list[SavedTensor]:
+        return [x for parameter in self.parameters.values() for x in parameter.moments.values()]
 
     def state_dict(self) -> dict[str, Any]:
         """The portable state dict, with a `SavedTensor` for each moment."""

@@ -116,7 +116,7 @@ def _keep_one_optimizer(saved: Source, label: str | None) -> list[str]:
 
 
 def _drop_unwritable(saved: Source, to: Target) -> list[str]:
-    """Remove from ``saved`` what the target format cannot hold, and return the names of it all."""
+    """Remove from ``saved`` what the target format cannot hold, and return the removed names."""
 
     def fits(key: trees.Key, value: Any) -> bool:
         if to == "dcp":

@@ -23,7 +23,6 @@ _OBJECTS = rules.Problem(
     "In the program that saved them, replace them with tensors, numbers or strings and save again.",
     is_error=False,
 )
-_SECTIONS = ("state", "param_groups")
 _UNLISTED = rules.Problem("There is state for parameters that no group lists", rules.EARLIER)
 _NOT_A_DICT = rules.Problem("A parameter's state is not a dict", rules.EARLIER)
 
@@ -52,7 +51,9 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
             source.problems.append(_UNLISTED.about(name))
         else:
             source.others[(*key, "state", name)] = entry
-    source.others |= {(*key, k): state_dict[k] for k in state_dict if k not in _SECTIONS}
+    for name, entry in state_dict.items():
+        if name not in ("state", "param_groups"):
+            source.others[(*key, name)] = entry
     if not trees.is_writable(groups):
         source.conversion_blocker = _OBJECTS
 

@@ -23,7 +23,7 @@ def remove_wrapper_prefixes(source: Source) -> None:
 
 
 def _best_renaming(trained: list[str], of_models: Iterable[dict[str, str]]) -> dict[str, str]:
-    """Remove no more than the weights' names lost: a model may have a submodule called "module"."""
+    """Remove only the prefixes that the weights lost, since "module" may be a real submodule."""
     wanted = {
         (name, renaming[weight])
         for renaming in of_models

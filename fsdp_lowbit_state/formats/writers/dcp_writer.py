@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,22 +80,18 @@ def write(folder: Path, source: Source, advance: bulk_reads.Advance) -> None:
     # Check the sizes again, since parameters without state have now been given zeros.
     size_limits.check(source.path, trees.tensors(parts), source.stored_bytes())
     for key, tree in (*source.others.items(), *zip(_keys(source), parts, strict=True)):
-        upstream.traverse({"": tree}, functools.partial(add, key), _is_tensor)
+        visit = functools.partial(add, key)
+        upstream.traverse({"": tree}, visit, lambda x: isinstance(x, SavedTensor | torch.Tensor))
 
     folder.mkdir()
     nbytes = {i: 4 * layout.numel(box) if box else 0 for i, (_, _, box) in enumerate(items)}
     files = ([items[i] for i in sorted(part)] for part in threads.balance_by_size(nbytes))
-    write_file = functools.partial(_write_file, folder, advance)
-    tasks = [functools.partial(write_file, *numbered) for numbered in enumerate(files)]
+    tasks = [functools.partial(_write_file, folder, n, x, advance) for n, x in enumerate(files)]
     for written in threads.run_all(tasks, threads.CORES):
         metadata.storage_data.update(written)
     (folder / METADATA).write_bytes(pickle.dumps(metadata))
     sync(folder / METADATA)
     sync(folder)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, SavedTensor | torch.Tensor)
 
 
 def _state_dict(optimizer: SavedOptimizer) -> dict[str, Any]:
@@ -129,7 +124,7 @@ def _chunk_boxes(shape: layout.Shape) -> Iterator[layout.Box]:
         yield (*(range(i, i + 1) for i in outer), range(shape[dim])[start : start + rows], *rest)
 
 
-def _write_file(folder: Path, advance: bulk_reads.Advance, number: int, items: list[_Item]) -> Any:
+def _write_file(folder: Path, number: int, items: list[_Item], advance: bulk_reads.Advance) -> Any:
     """Write one data file, and return its part of the metadata's ``storage_data``."""
     name, written = f"__0_{number}.distcp", {}
     # All chunks share one buffer, since torch 2.9 leaves whatever it saves in a reference cycle.
@@ -147,8 +142,7 @@ def _write_file(folder: Path, advance: bulk_reads.Advance, number: int, items: l
                 _save(value.read_box(box, chunk.view(value.dtype).view(layout.sizes(box))), file)
                 advance(layout.numel(box))
             written[index] = upstream.storage_info(name, start, file.tell() - start)
-        file.flush()
-        os.fsync(file.fileno())
+    sync(folder / name)
     return written
 
 

@@ -1,7 +1,6 @@
 """Writes a `Source` as a packed checkpoint. Codes and scales are copied without decoding."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, 
 from fsdp_lowbit_state.formats.writers import packed_checks
 from fsdp_lowbit_state.packed.format import datafile, manifest, records, values, writer
 from fsdp_lowbit_state.runtime import threads
-from fsdp_lowbit_state.schema import algorithms, names, param_groups
+from fsdp_lowbit_state.schema import algorithms, names, param_groups, state_dicts
 from fsdp_lowbit_state.storage.protocol import Storage
 from fsdp_lowbit_state.tensors import layout, moments
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
@@ -51,7 +50,6 @@ class _Plan:
         self._is_from_packed, self._advance = "packed" in source.format, advance
         self._records: list[list[records.Record]] = [[]]  # by rank
         self._objects: dict[str, torch.Tensor] = {}
-        self._optimizer_counts: Counter[str] = Counter()  # for each parameter
 
     def add_object(self, key: str, value: Any) -> None:
         require_unused_key(key, self._objects)
@@ -61,15 +59,14 @@ class _Plan:
     def add_optimizer(self, index: int, optimizer: SavedOptimizer) -> None:
         # The algorithm is a guess, unless the state has the native layout of a known library.
         is_guess = not (optimizer.library or optimizer.is_quantized)
-        listed = (key for group in optimizer.groups for key in group["params"])
-        numbers = {key: number for number, key in enumerate(listed)}
+        numbers = {key: number for number, key in enumerate(state_dicts.listed(optimizer.groups))}
         for position, group in enumerate(optimizer.groups):
             self.manifest.groups.append(_group(optimizer, index, position, is_guess))
             for key in dict.fromkeys(group["params"]):
                 parameter = optimizer.parameters[key]
                 name = key if isinstance(key, str) else manifest.numbered(index, numbers[key])
-                section = manifest.optimizer_section(self._optimizer_counts[name])
-                self._optimizer_counts[name] += 1
+                earlier = {k for k, saved in self.manifest.sections.items() if name in saved}
+                section = manifest.optimizer_section(len(earlier - {manifest.MODEL}))
                 scalars = _scalars(optimizer, parameter, is_guess)
                 shape = manifest.NO_SHAPE if parameter.shape is None else parameter.shape
                 self.add(section, name, shape, parameter.moments, scalars)
@@ -105,8 +102,8 @@ class _Plan:
             return plain, [partial(bulk_reads.chunks, tensor, self._advance)]
         codes = meta(codec.code_bytes(tensor.numel), dtype=torch.uint8)
         scales = meta(codec.block_count(tensor.numel), dtype=torch.float32)
-        sizes = {"codes": len(codes), "scales": len(scales)}
-        readers = [partial(self._read_array, tensor, *item) for item in sizes.items()]
+        read = partial(self._read_array, tensor)
+        readers = [partial(read, "codes", len(codes)), partial(read, "scales", len(scales))]
         return moments.QuantizedMoment(codes, scales, codec, tensor.shape), readers
 
     def _read_array(self, tensor: SavedTensor, array: str, size: int) -> Iterator[torch.Tensor]:

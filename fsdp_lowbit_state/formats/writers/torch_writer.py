@@ -1,7 +1,6 @@
 """Writes an optimizer's state dict as a file of ``torch.save``, a chunk at a time."""
 
 import io
-import os
 import pickle
 import struct
 import zipfile
@@ -17,6 +16,7 @@ from fsdp_lowbit_state.formats.parsing.torch_archive import LOCAL_HEADER
 from fsdp_lowbit_state.formats.source import SavedOptimizer
 from fsdp_lowbit_state.packed.format import datafile
 from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.storage.files import sync
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
@@ -32,19 +32,17 @@ def write(path: Path, optimizer: SavedOptimizer, advance: bulk_reads.Advance) ->
     jobs = ((tensor, part) for tensor in pickler.tensors for part in tensor.ranges())
     map_jobs: Any = threads.ahead if bulk_reads.thread_count(pickler.tensors) > 1 else map
     chunks = map_jobs(lambda job: job[0].read(*job[1]), jobs)
-    with open(path, "xb") as file:
-        with zipfile.ZipFile(file, "w") as entries:
-            records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
-            for name, data in records.items():
-                entries.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-            for index, tensor in enumerate(pickler.tensors):
-                entry = _aligned_entry(f"archive/data/{index}", file.tell())
-                with entries.open(entry, "w", force_zip64=True) as stream:
-                    for _, chunk in zip(tensor.ranges(), chunks, strict=False):
-                        stream.write(datafile.memory(data_bytes := datafile.as_bytes(chunk)))
-                        advance(len(data_bytes) // chunk.itemsize)
-        file.flush()
-        os.fsync(file.fileno())
+    with open(path, "xb") as file, zipfile.ZipFile(file, "w") as archive:
+        records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
+        for name, data in records.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        for index, tensor in enumerate(pickler.tensors):
+            entry = _aligned_entry(f"archive/data/{index}", file.tell())
+            with archive.open(entry, "w", force_zip64=True) as stream:
+                for _, chunk in zip(tensor.ranges(), chunks, strict=False):
+                    stream.write(datafile.memory(data_bytes := datafile.as_bytes(chunk)))
+                    advance(len(data_bytes) // chunk.itemsize)
+    sync(path)
 
 
 def _aligned_entry(name: str, offset: int) -> zipfile.ZipInfo:
