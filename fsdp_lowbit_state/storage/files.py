@@ -1,4 +1,4 @@
-"""Paths as users write them, and what all readers and writers of local files share."""
+"""Resolves the paths that users give, reports read errors, and syncs local files."""
 
 import contextlib
 import errno
@@ -12,15 +12,15 @@ from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError, Unsupp
 
 PathLike = str | os.PathLike[str]
 
-# One slash is enough, since `Path` makes one of two. One letter would be a drive.
+# `Path` collapses "://" to ":/". A scheme has two letters or more, unlike a Windows drive.
 _URL = re.compile(r"([a-z][a-z0-9+]+)(::|:/)", re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
-# How network and FUSE file systems say that they do not sync folders.
+# The errors of network and FUSE file systems that cannot sync folders.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 def local_path(path: PathLike) -> Path:
-    """The path that a user means: ``~`` is expanded, and the only URLs are ``file://`` ones."""
+    """Expand ``~`` and ``file://`` URLs. Refuse all other URLs."""
     if not isinstance(path, str | os.PathLike):
         hint = " latest() gives None if it finds no checkpoint." if path is None else ""
         raise CheckpointError(f"Expected a path, but got {path!r}.{hint}")
@@ -40,7 +40,7 @@ def local_path(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blame the file for whatever goes wrong while its contents are taken apart."""
+    """Turn any error in reading or parsing a file into a `CheckpointError` that names the file."""
     try:
         yield
     except (CheckpointError, UnsupportedVersionError):
@@ -52,7 +52,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's contents are on the disk, or a folder's names where that is possible."""
+    """Flush a file to the disk. Flush a folder too, if its file system supports that."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -11,11 +11,11 @@ from fsdp_lowbit_state.storage.files import PathLike, local_path, sync
 from fsdp_lowbit_state.storage.protocol import FileStatus, Storage
 
 
-def open_storage(place: PathLike | Storage, *, absolute: bool = False) -> Storage:
-    """With ``absolute``, the storage stays the same if the working directory changes."""
-    if isinstance(place, Storage):
-        return place
-    return LocalStorage(local_path(place).absolute() if absolute else local_path(place))
+def open_storage(folder: PathLike | Storage, *, absolute: bool = False) -> Storage:
+    """Open a folder. With ``absolute``, a later change of the working directory has no effect."""
+    if isinstance(folder, Storage):
+        return folder
+    return LocalStorage(local_path(folder).absolute() if absolute else local_path(folder))
 
 
 class LocalStorage:
@@ -43,7 +43,7 @@ class LocalStorage:
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             except BlockingIOError:
                 raise CheckpointError("Another job is saving to this folder. Stop it.") from None
-            except (ImportError, OSError):  # the system has no locks
+            except (ImportError, OSError):  # this system does not support locks
                 pass
             yield
 

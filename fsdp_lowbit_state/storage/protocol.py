@@ -13,7 +13,7 @@ class FileStatus(NamedTuple):
 
 @runtime_checkable
 class Storage(Protocol):
-    """One folder, which need not exist yet. Failures raise ``OSError``. Safe between threads.
+    """A folder, which need not exist yet. The methods are thread-safe, and raise ``OSError``.
 
     Attributes:
         path: The folder as the user named it, for messages and results.
@@ -22,25 +22,25 @@ class Storage(Protocol):
     path: Path
 
     def folder(self, name: str) -> "Storage":
-        """A folder within this one, or with ``".."`` the folder that this one is in."""
+        """Return a subfolder, or the parent folder if the name is ``".."``."""
 
     def create(self) -> None:
         """Make sure that the folder exists."""
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
-        """Keep other jobs from saving here. Raise `CheckpointError` if one is doing so."""
+        """Keep other jobs from saving here. Raise `CheckpointError` if a job holds the lock."""
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Write a new file durably. Each chunk is valid only until the next is taken."""
 
     def commit(self, name: str, data: bytes, temporary_name: str) -> None:
-        """Atomically replace a file, once all the files written so far are sure to outlast it."""
+        """Make all earlier writes durable, and then replace a file atomically."""
 
     def read(self, name: str, start: int, out: memoryview) -> int:
-        """Fill ``out`` from a range of a file. Return how many bytes there were to read."""
+        """Fill ``out`` from a range of a file. Return the number of bytes read."""
 
     def list(self) -> dict[str, bool]:
-        """Each name in the folder, and whether it is a folder. Empty if this folder is missing."""
+        """Map each name in the folder to whether it is a subfolder. A missing folder is empty."""
 
     def stat(self, name: str) -> FileStatus | None:
         """Describe a file, or return None if there is no such file."""
