@@ -1,1 +1,1 @@
-"""Plumbing for processes: errors across ranks, signals, threads and devices."""
+"""Helpers for a running process: errors across ranks, signals, threads and devices."""

@@ -1,4 +1,4 @@
-"""Holds back signals and garbage collection during a save or a load."""
+"""Postpones signal handlers and garbage collection during a save or a load."""
 
 import contextlib
 import gc
@@ -16,7 +16,7 @@ def signals_deferred() -> Iterator[None]:
 
     A second Ctrl-C interrupts the block at once.
     """
-    if threading.current_thread() is not threading.main_thread():  # the only one that runs them
+    if threading.current_thread() is not threading.main_thread():  # no other thread runs handlers
         yield
         return
     handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
@@ -42,7 +42,7 @@ def signals_deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Our many small objects would set off a full garbage collection, which takes 0.2 s."""
+    """Disable garbage collection. Our many small objects would trigger a full pass of 0.2 s."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

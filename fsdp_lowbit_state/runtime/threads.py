@@ -1,4 +1,4 @@
-"""Threads for reading and writing, which release the GIL while they copy and hash."""
+"""Threads for reading, writing and hashing, all of which release the GIL."""
 
 import collections
 import concurrent.futures
@@ -19,7 +19,7 @@ _MIN_FILE_BYTES = 1 << 26
 
 
 def start(work: Callable[[], None]) -> threading.Thread:
-    """Start a thread that the interpreter waits for, and that has this one's GPU."""
+    """Start a thread on the caller's GPU. The interpreter waits for the thread before exiting."""
     device = torch.accelerator.current_device_index() if devices.is_in_use() else None
 
     def run() -> None:
@@ -35,25 +35,22 @@ def start(work: Callable[[], None]) -> threading.Thread:
 def run_all(tasks: Sequence[Callable[[], T]], threads: int = MAX_THREADS) -> list[T]:
     """Return what each task returns, or raise the first error once all threads have stopped.
 
-    Not a ``ThreadPoolExecutor``, which takes no work while the interpreter waits for us to exit.
+    ``ThreadPoolExecutor`` would refuse the tasks of a background save that outlasts the program.
     """
     results: list[Any] = [None] * len(tasks)
     errors: list[BaseException] = []
-    queue = list(enumerate(tasks))[::-1]
+    pending = enumerate(tasks)  # shared by the threads, so that each task is taken once
 
     def work() -> None:
-        while not errors:
-            try:
-                index, task = queue.pop()
-            except IndexError:
+        for index, task in pending:
+            if errors:
                 return
             try:
                 results[index] = task()
             except BaseException as error:
                 errors.append(error)
 
-    count = min(threads, MAX_THREADS, len(tasks))
-    helpers = [start(work) for _ in range(count - 1)]
+    helpers = [start(work) for _ in range(min(threads, MAX_THREADS, len(tasks)) - 1)]
     work()
     for helper in helpers:
         helper.join()
@@ -63,7 +60,7 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int = MAX_THREADS) -> lis
 
 
 def ahead(work: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
-    """Like ``map``, with the next few results made while the caller is busy with this one."""
+    """Like ``map``, but compute the next few results while the caller uses the current result."""
     with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
         pending: collections.deque[concurrent.futures.Future[T]] = collections.deque()
         for job in jobs:
