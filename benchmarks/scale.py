@@ -56,7 +56,7 @@ def narrow_llama(
         param.grad = torch.ones_like(param)
         param.detach().to_local().fill_(1)
     optimizer.step()
-    return lambda: Arguments.of(model, optimizer, None, None, "all", range(ranks))
+    return lambda: Arguments(model, optimizer, None, None, "all", range(ranks))
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, str]:
@@ -73,7 +73,7 @@ def sent(plans: list[Any]) -> list[Any]:
 
 def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
     state = narrow_llama(0, ranks, layers)
-    saver = saving.Saver(lambda: saving.collect(open_storage(folder), state()), 0, ranks)
+    saver = saving.Saver(lambda: saving.LocalState(open_storage(folder), state()))
     description, taken = timed(saver.describe)
     yield "save: a rank's plan, s", taken
     yield "save: its message, KB", f"{len(pickle.dumps(description)) / 1000:.0f}"
@@ -91,7 +91,7 @@ def plan_a_save(folder: Path, ranks: int, layers: int) -> Figures:
 def plan_a_hybrid_save(folder: Path, ranks: int, layers: int) -> Figures:
     """Replicas of eight ranks each, among which the coordinator shares out the tensors."""
     state = narrow_llama(0, ranks, layers, is_hybrid=True)
-    saver = saving.Saver(lambda: saving.collect(open_storage(folder), state()), 0, ranks)
+    saver = saving.Saver(lambda: saving.LocalState(open_storage(folder), state()))
     description, descriptions = saver.describe(), []
     for first in range(0, ranks, 8):
         descriptions += [description._replace(holders=[(range(first, first + 8),)])] * 8
@@ -101,7 +101,7 @@ def plan_a_hybrid_save(folder: Path, ranks: int, layers: int) -> Figures:
 
 
 def plan_a_load(folder: Path, ranks: int, layers: int, title: str) -> Figures:
-    loader = Loader(folder, narrow_llama(ranks // 3, ranks, layers), ranks // 3, ranks)
+    loader = Loader(folder, narrow_llama(ranks // 3, ranks, layers))
     claim, taken = timed(loader.plan)
     yield f"load on {title}: a rank's plan, s", taken
     _, taken = timed(lambda: loader.check(sent([claim] * ranks)))

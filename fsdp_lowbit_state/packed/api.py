@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
 from fsdp_lowbit_state.packed import saving
-from fsdp_lowbit_state.packed.background import BackgroundSaver, wait_for_saves
+from fsdp_lowbit_state.packed.background import default_saver
 from fsdp_lowbit_state.packed.group import CheckpointGroup, RankFailed, group_of
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.loading import Loader, LoadReport
@@ -24,8 +24,6 @@ from fsdp_lowbit_state.storage.local import open_storage
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Weights = Literal["all", "trainable", "none"]
-
-default_saver = BackgroundSaver()
 
 
 @signals_deferred()
@@ -40,25 +38,25 @@ def save(
     weights: Weights = "all",
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Write a packed checkpoint to the folder ``path``, atomically replacing one that is there.
+    """Write a packed checkpoint to the folder ``path``, atomically replacing any old one.
 
     Collective. The optimizers are passed to `make_fsdp_checkpointable`.
 
     Args:
-        model: A module, or the parts of one that this rank holds.
-        optimizer: One or several, or None.
-        extra: Values that any rank can use. Of an object, its ``state_dict()`` is saved.
+        model: A module, or a list of the model's parts that this rank holds.
+        optimizer: An optimizer, a list of optimizers, or None.
+        extra: Values that any rank can use. An object is saved as its ``state_dict()``.
         per_rank: Values that only the same rank can use, such as random state.
         weights: Which of the model's tensors to include. Buffers count as trainable, and so do
             parameters that were trained and then frozen.
-        process_group: The ranks that make the call. By default, all.
+        process_group: The ranks that make the call. By default, all ranks.
 
     Raises:
         LowBitStateError: On every rank, if any fails. The previous checkpoint is then intact.
     """
     group = _begin(path, process_group)
-    state = functools.partial(Arguments.of, model, optimizer, extra, per_rank, weights, group.ranks)
-    _write(path, group, lambda: saving.collect(open_storage(path), state()))
+    args = functools.partial(Arguments, model, optimizer, extra, per_rank, weights, group.ranks)
+    _write(path, group, lambda: saving.LocalState(open_storage(path), args()))
 
 
 @signals_deferred()
@@ -75,22 +73,22 @@ def async_save(
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but return as soon as the state has been copied to the host.
 
-    The next save or load waits for this one, and raises its error unless the future has.
+    The next save or load waits for this save, and raises its error unless the future did.
     """
     upstream.BACKGROUND.require()
     group = _begin(path, process_group)
-    # An error waits in here for the background thread, which takes it to the other ranks.
-    copied: concurrent.futures.Future[saving.Contents] = concurrent.futures.Future()
+    # An error is stored too, so that the background thread can report it to the other ranks.
+    copied: concurrent.futures.Future[saving.LocalState] = concurrent.futures.Future()
     write = functools.partial(_write, path, group, copied.result)
     try:
-        state = Arguments.of(model, optimizer, extra, per_rank, weights, group.ranks)
-        contents = saving.collect(open_storage(path, absolute=True), state)
-        default_saver.snapshot.take([record for _, record in contents.records])
-        copied.set_result(contents)
+        args = Arguments(model, optimizer, extra, per_rank, weights, group.ranks)
+        state = saving.LocalState(open_storage(path, absolute=True), args)
+        default_saver.snapshot.take(state.records)
+        copied.set_result(state)
     except Exception as error:
         copied.set_exception(error)
     except BaseException as interruption:
-        copied.set_exception(CheckpointError(f"It was interrupted by {interruption!r}."))
+        copied.set_exception(CheckpointError(f"The save was interrupted by {interruption!r}."))
         default_saver.start(group, write).was_seen = True
         raise
     return default_saver.start(group, write)
@@ -108,7 +106,7 @@ def load(
     weights: Weights = "all",
     process_group: dist.ProcessGroup | None = None,
 ) -> LoadReport:
-    """Load a packed checkpoint in place, whatever layout saved it, and verify all that is read.
+    """Load a packed checkpoint in place, whatever layout saved it, and verify the checksums.
 
     Collective, with the arguments of `save`. Objects in ``extra`` and ``per_rank`` that have a
     ``load_state_dict`` are loaded in place, and all other saved values are in the report.
@@ -118,10 +116,10 @@ def load(
             whether anything has been overwritten.
     """
     group = _begin(path, process_group)
-    state = functools.partial(Arguments.of, model, optimizer, extra, per_rank, weights, group.ranks)
-    loader = Loader(path, state, group.rank, len(group.ranks))
+    args = functools.partial(Arguments, model, optimizer, extra, per_rank, weights, group.ranks)
+    loader = Loader(path, args)
     try:
-        with _naming("load", path):
+        with _error_context("load", path):
             group.join()
             report = loader.run(group)
     except LowBitStateError as error:
@@ -135,25 +133,23 @@ def load(
 
 def _begin(path: PathLike, process_group: dist.ProcessGroup | None) -> CheckpointGroup:
     upstream.PACKED.require()
-    wait_for_saves()  # making a group is not safe beside a thread that uses one
-    with _naming("open", path):
+    default_saver.wait()  # creating a group is not safe while another thread is communicating
+    with _error_context("open", path):
         group = group_of(process_group)
         default_saver.finish(group)
         group.connect()
     return group
 
 
-def _write(
-    path: PathLike, group: CheckpointGroup, get_contents: Callable[[], saving.Contents]
-) -> None:
-    with _naming("save", path):
+def _write(path: PathLike, group: CheckpointGroup, state: Callable[[], saving.LocalState]) -> None:
+    with _error_context("save", path):
         group.join()
-        saving.Saver(get_contents, group.rank, len(group.ranks)).run(group)
+        saving.Saver(state).run(group)
 
 
 @contextlib.contextmanager
-def _naming(verb: str, path: Any) -> Iterator[None]:
-    """Say in an error what was being done, and on which rank it arose."""
+def _error_context(verb: str, path: Any) -> Iterator[None]:
+    """Add the operation, the path and the failed rank to an error's message."""
     failed = f"Cannot {verb} {str(path)!r}"
     try:
         yield

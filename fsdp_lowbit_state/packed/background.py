@@ -6,9 +6,8 @@ import contextlib
 import logging
 import os
 import sys
-import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import CheckpointError
@@ -20,7 +19,7 @@ _logger = logging.getLogger(__name__)
 
 
 class _Save(concurrent.futures.Future[None]):
-    """Knows whether anyone has looked at how it ended."""
+    """A save in a background thread. ``was_seen`` tells whether the user has read its outcome."""
 
     was_seen = False
 
@@ -54,12 +53,9 @@ class _Save(concurrent.futures.Future[None]):
 class BackgroundSaver:
     """Owns the save in flight, and the host memory that holds its copy of the state."""
 
-    instances: ClassVar[weakref.WeakSet["BackgroundSaver"]] = weakref.WeakSet()
-
     def __init__(self) -> None:
         self.snapshot = Snapshot()
         self._in_flight: _Save | None = None
-        self.instances.add(self)
 
     def start(self, group: CheckpointGroup, work: Callable[[], None]) -> _Save:
         upstream.BACKGROUND.install()
@@ -70,21 +66,19 @@ class BackgroundSaver:
         concurrent.futures.wait([self._in_flight] if self._in_flight else [])
 
     def finish(self, group: CheckpointGroup | None = None) -> None:
-        """Wait for the save in flight. If it failed and a rank has not seen that, raise on all."""
+        """Wait for the save in flight. Raise its error on every rank if any rank has missed it."""
         self.wait()
         save, self._in_flight = self._in_flight, None
         if save is None or save.error is None:
             return
         with save.group.failing_together() if save.group is group else contextlib.nullcontext():
             if not save.was_seen:
-                raise CheckpointError(
-                    f"The previous async_save failed: {save.error}"
-                ) from save.error
+                message = f"The previous async_save failed: {save.error}"
+                raise CheckpointError(message) from save.error
 
 
-def wait_for_saves() -> None:
-    for saver in BackgroundSaver.instances:
-        saver.wait()
+default_saver = BackgroundSaver()
+wait_for_saves = default_saver.wait
 
 
 @upstream.shut_down_group.patch
@@ -96,8 +90,7 @@ def _wait_and_shut_down(original: Callable[..., None], *args: Any) -> None:
 @atexit.register
 def _at_exit() -> None:
     try:
-        for saver in BackgroundSaver.instances:
-            saver.finish()
+        default_saver.finish()
     except CheckpointError as error:
         print(f"CheckpointError: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()

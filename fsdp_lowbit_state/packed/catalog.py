@@ -1,4 +1,4 @@
-"""Finds the packed checkpoints of a run, and the one from which it should go on."""
+"""Finds the packed checkpoints of a run, and chooses the checkpoint to resume from."""
 
 import contextlib
 import fnmatch
@@ -10,9 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.packed.format import manifest
-from fsdp_lowbit_state.packed.format.manifest import MODEL
-from fsdp_lowbit_state.packed.format.reader import Checkpoint, leading_record
+from fsdp_lowbit_state.packed.format import manifest, reader
 from fsdp_lowbit_state.storage.files import PathLike, reading
 from fsdp_lowbit_state.storage.local import open_storage
 from fsdp_lowbit_state.storage.protocol import Storage
@@ -25,15 +23,15 @@ def is_packed(path: PathLike) -> bool:
 
 
 def next_commit_time(storage: Storage) -> int:
-    """Now, or later than the run's other checkpoints if a clock has put them in the future."""
+    """The current time, or just after the run's other checkpoints if they have later times."""
     parent = storage.folder("..")
     grandparent = parent.folder("..")
     names = [glob.escape(folder.path.name) for folder in (grandparent, parent, storage)]
     nearby = [
-        *(found for folder in (storage, parent) for found in (folder, *_matching(folder, "*"))),
-        *_matching(grandparent, "*", names[-1]),
+        *(found for folder in (storage, parent) for found in (folder, *_glob(folder, "*"))),
+        *_glob(grandparent, "*", names[-1]),
         # As in run/epoch-2/step-200/state.
-        *_matching(grandparent.folder(".."), *(re.sub(r"\d+", "[0-9]*", name) for name in names)),
+        *_glob(grandparent.folder(".."), *(re.sub(r"\d+", "[0-9]*", name) for name in names)),
     ]
     times = [time.time_ns()]
     for folder in nearby:
@@ -42,15 +40,14 @@ def next_commit_time(storage: Storage) -> int:
     return max(times)
 
 
-def _matching(storage: Storage, pattern: str, *rest: str) -> Iterator[Storage]:
+def _glob(storage: Storage, pattern: str, *rest: str) -> Iterator[Storage]:
     """The folders below ``storage`` whose names match the patterns, one for each level."""
     with contextlib.suppress(OSError):
         listed = storage.list() if glob.has_magic(pattern) else {pattern: True}
         for name in fnmatch.filter([name for name in listed if listed[name]], pattern):
             if not is_hidden(name) or name == pattern:
-                yield from (
-                    _matching(storage.folder(name), *rest) if rest else [storage.folder(name)]
-                )
+                folder = storage.folder(name)
+                yield from _glob(folder, *rest) if rest else [folder]
 
 
 def find(root: Storage, depth: int = MAX_DEPTH) -> Iterator[Storage]:
@@ -68,12 +65,12 @@ def find(root: Storage, depth: int = MAX_DEPTH) -> Iterator[Storage]:
 
 
 def is_hidden(name: str) -> bool:
-    """Caches are hidden, and so is the folder in which a conversion is put together."""
+    """Whether to stay out of a folder's subfolders, as for caches and unfinished conversions."""
     return name.startswith(".") or name == "lost+found"
 
 
 class _Candidate(NamedTuple):
-    """In order of preference."""
+    """A checkpoint to resume from. The first three fields rank it, in this order."""
 
     has_optimizer: bool
     is_finite: bool
@@ -83,26 +80,22 @@ class _Candidate(NamedTuple):
 
 
 def newest(folders: Sequence[Storage]) -> Storage:
-    """The last save that a run can go on from. A damaged one counts, so that its load fails."""
+    """Choose the checkpoint to resume from. Damage is not skipped, so that the load reports it."""
     candidates = sorted(map(_candidate, folders), key=lambda found: found[:3], reverse=True)
     best = candidates[0]
-    # Nothing says when a converted checkpoint was trained, so it must not be behind a rival.
-    for rival in candidates[1:]:
-        if not best.is_converted or rival[:2] != best[:2]:
+    # A converted checkpoint's time does not tell when it was trained, so compare its step too.
+    for other in candidates[1:]:
+        if not best.is_converted or other[:2] != best[:2]:
             break
-        if _step(rival.folder) > _step(best.folder):
-            best = rival
-        elif not rival.is_converted:
+        if _step(other.folder) > _step(best.folder):
+            best = other
+        elif not other.is_converted:
             break
-    for other in candidates:
-        if not other.is_finite and other.committed_ns >= best.committed_ns:
-            choice = (
-                "There is no better one" if other is best else f"Taking {str(best.folder.path)!r}"
-            )
-            warnings.warn(
-                f"{str(other.folder.path)!r} has diverged to NaN. {choice}.", stacklevel=1
-            )
-            break
+    recent = (x for x in candidates if not x.is_finite and x.committed_ns >= best.committed_ns)
+    if diverged := next(recent, None):
+        path, chosen = str(diverged.folder.path), str(best.folder.path)
+        choice = "There is no better checkpoint" if diverged is best else f"Taking {chosen!r}"
+        warnings.warn(f"{path!r} has diverged to NaN. {choice}.", stacklevel=1)
     return best.folder
 
 
@@ -116,22 +109,21 @@ def _candidate(folder: Storage) -> _Candidate:
             committed_ns = max([*times, manifest.stated_commit_time(folder)])
         return _Candidate(True, True, committed_ns, False, folder)
     is_converted = any(text.startswith(manifest.CONVERTED) for text in saved.topology)
-    return _Candidate(
-        bool(saved.groups), not saved.diverged, saved.committed_ns, is_converted, folder
-    )
+    has_optimizer, is_finite = bool(saved.groups), not saved.diverged
+    return _Candidate(has_optimizer, is_finite, saved.committed_ns, is_converted, folder)
 
 
 def _step(folder: Storage) -> float:
-    """How many steps its optimizers have taken, as far as it says."""
+    """The highest step count in a checkpoint's optimizer state, or 0."""
     try:
-        checkpoint = Checkpoint(folder)
-        record = leading_record(
-            *(
-                checkpoint.select_first_element(section, name)
-                for section, entries in checkpoint.manifest.sections.items()
-                for name in (entries if section != MODEL else ())
-            )
-        )
+        checkpoint = reader.Checkpoint(folder)
+        selections = [
+            checkpoint.select_first_element(section, name)
+            for section, names in checkpoint.manifest.sections.items()
+            if section != manifest.MODEL
+            for name in names
+        ]
     except CheckpointError:
-        return float("inf")  # damage is not passed over
+        return float("inf")  # so that the damaged checkpoint is chosen, and reported by the load
+    record = reader.leading_record(*selections)
     return record.step if record else 0

@@ -10,75 +10,65 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
 from fsdp_lowbit_state.optimizer.routes.placeholders import Unsaved
+from fsdp_lowbit_state.packed.format import reader, records
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
-from fsdp_lowbit_state.packed.format.reader import Checkpoint, leading_record
-from fsdp_lowbit_state.packed.format.records import VALUES
 from fsdp_lowbit_state.packed.live import filling, replicas
-from fsdp_lowbit_state.packed.live.filling import Wanted
-from fsdp_lowbit_state.schema.algorithms import Kind
 from fsdp_lowbit_state.schema.param_groups import TORCH_FLAGS
-from fsdp_lowbit_state.storage.files import PathLike
-from fsdp_lowbit_state.storage.local import open_storage
+from fsdp_lowbit_state.storage import files, local
 from fsdp_lowbit_state.tensors.moments import PlainMoment
 
 _OPTIMIZER = "optimizer"
-_OWN = object()  # a setting for which the template keeps its own value
+_UNSAVED = object()  # marks a setting for which the template keeps its own value
 
 
-class _Tensor(NamedTuple):
+class _TensorRef(NamedTuple):
     section: str
     name: str
     field: str
     dtype: torch.dtype
 
 
-class _Object(NamedTuple):
+class _ObjectRef(NamedTuple):
     key: str
 
 
 class PackedReader(dcp.StorageReader):
-    """A ``storage_reader`` for ``dcp.load``, which decodes and verifies what it is asked for.
+    """A ``storage_reader`` for ``dcp.load``, which decodes and verifies the requested values.
 
-    The checkpoint looks like ``{"model": ..., "optimizer": ..., "extra": ...}``, the first two as
-    ``get_state_dict`` returns them. Any part of that can be loaded, in any layout.
+    The checkpoint looks like ``{"model": ..., "optimizer": ..., "extra": ...}``, with the model and
+    the optimizer as ``get_state_dict`` returns them. Any part can be loaded, in any layout.
 
     Args:
-        model_key: What the state dict calls the model.
-        optimizer_key: What it calls the optimizer.
+        model_key: The model's key in the state dict.
+        optimizer_key: The optimizer's key in the state dict.
     """
 
     def __init__(
-        self,
-        path: PathLike,
-        *,
-        model_key: str = MODEL,
-        optimizer_key: str = _OPTIMIZER,
+        self, path: files.PathLike, *, model_key: str = MODEL, optimizer_key: str = _OPTIMIZER
     ) -> None:
         self._model_key, self._optimizer_key = model_key, optimizer_key
-        self._checkpoint = Checkpoint(open_storage(path))
+        self._checkpoint = reader.Checkpoint(local.open_storage(path))
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
-            self._checkpoint = Checkpoint(open_storage(checkpoint_id))
+            self._checkpoint = reader.Checkpoint(local.open_storage(checkpoint_id))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
         return True
 
-    def set_up_storage_reader(
-        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         """DCP knows only one version of each value. See Note [Replicas that differ]."""
         sources = [self._sources[item.storage_index.fqn] for item in plan.items]
-        tensors = [source for source in sources if isinstance(source, _Tensor)]
+        tensors = [source for source in sources if isinstance(source, _TensorRef)]
         saved = self._checkpoint.manifest
         weights = {tensor.name for tensor in tensors if tensor.section == MODEL}
-        replicas.require_alike_weights(self._checkpoint, weights, range(saved.world_size))
+        replicas.require_close_weights(self._checkpoint, weights, range(saved.world_size))
         keys = {full_name(tensor.section, tensor.name) for tensor in tensors}
-        keys |= {source.key for source in sources if isinstance(source, _Object)}
+        keys |= {source.key for source in sources if isinstance(source, _ObjectRef)}
         if replaced := sorted(keys & saved.with_several_versions()):
             replicas.warn_of_first_replica(replaced)
         return plan
@@ -89,71 +79,62 @@ class PackedReader(dcp.StorageReader):
     def read_metadata(self, *args: Any) -> dcp.Metadata:
         """Show each tensor as one chunk, so that DCP's planning does not grow with the pieces."""
         metadata, self._sources = dcp.Metadata({}, planner_data={}), {}
-        for path, source in self._contents():
+        for path, source in self._state_dict_items():
             key = ".".join(map(str, path))
             self._sources[key], metadata.planner_data[key] = source, path
-            metadata.state_dict_metadata[key] = (
-                Unsaved() if source is _OWN else dcp.BytesStorageMetadata()
-            )
-            if isinstance(source, _Tensor):
-                size = torch.Size(
-                    self._checkpoint.manifest.sections[source.section][source.name].shape
-                )
+            described: Any = Unsaved() if source is _UNSAVED else dcp.BytesStorageMetadata()
+            if isinstance(source, _TensorRef):
+                info = self._checkpoint.manifest.sections[source.section][source.name]
+                size, properties = torch.Size(info.shape), TensorProperties(source.dtype)
                 chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-                properties = TensorProperties(source.dtype)
-                metadata.state_dict_metadata[key] = dcp.TensorStorageMetadata(
-                    properties, size, [chunk]
-                )
+                described = dcp.TensorStorageMetadata(properties, size, [chunk])
+            metadata.state_dict_metadata[key] = described
         return metadata
 
-    def _contents(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    def _state_dict_items(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Yield each path in the state dict, with its value or a reference to the stored value."""
         checkpoint, manifest = self._checkpoint, self._checkpoint.manifest
         weights, states = (manifest.sections.get(section, {}) for section in (MODEL, _OPTIMIZER))
         for key, name in ({name: name for name in weights} | manifest.aliases).items():
             if name in weights:
-                dtype = checkpoint.select_first_element(MODEL, name).tensor(VALUES).dtype
-                yield (self._model_key, key), _Tensor(MODEL, name, VALUES, dtype)
+                dtype = checkpoint.select_first_element(MODEL, name).tensor(records.VALUES).dtype
+                yield (self._model_key, key), _TensorRef(MODEL, name, records.VALUES, dtype)
 
-        for name, entry in states.items():
+        for name, info in states.items():
             path = (self._optimizer_key, "state", name)
-            record = leading_record(checkpoint.select_first_element(_OPTIMIZER, name))
-            dtypes = dict.fromkeys(manifest.groups[entry.group or 0].moments, torch.float32)
+            dtypes = dict.fromkeys(manifest.groups[info.group or 0].moments, torch.float32)
             scalars = {"step": 0} if dtypes else {}
-            if record is not None:
+            if record := reader.leading_record(checkpoint.select_first_element(_OPTIMIZER, name)):
                 dtypes, scalars = record.dtypes, record.scalars
-            for field, dtype in dtypes.items():
-                yield (
-                    (*path, field),
-                    _Tensor(_OPTIMIZER, name, field, torch.promote_types(dtype, torch.float32)),
-                )
-            for key, value in scalars.items():
-                yield (
-                    (*path, key),
-                    torch.tensor(float(value), device="cpu") if key == "step" else value,
-                )
+            for field, stored_dtype in dtypes.items():
+                dtype = torch.promote_types(stored_dtype, torch.float32)
+                yield (*path, field), _TensorRef(_OPTIMIZER, name, field, dtype)
+            for key, scalar in scalars.items():
+                value = torch.tensor(float(scalar), device="cpu") if key == "step" else scalar
+                yield (*path, key), value
 
         for index, group in enumerate(manifest.groups):
-            settings: dict[str, Any] = dict.fromkeys([*sorted(TORCH_FLAGS), "maximize"], _OWN)
+            settings: dict[str, Any] = dict.fromkeys([*sorted(TORCH_FLAGS), "maximize"], _UNSAVED)
             settings |= group.plain_settings()
-            settings["params"] = [name for name, entry in states.items() if entry.group == index]
+            settings["params"] = [name for name, info in states.items() if info.group == index]
             for key, value in settings.items():
                 yield (self._optimizer_key, "param_groups", index, key), value
 
         for key in manifest.objects:
             kind, _, name = key.partition("/")
             if kind != "per_rank":
-                yield ("extra" if kind == "extra" else self._model_key, name), _Object(key)
+                yield ("extra" if kind == "extra" else self._model_key, name), _ObjectRef(key)
 
     @torch.no_grad()
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
         for item in plan.items:
             source = self._sources[item.storage_index.fqn]
-            if isinstance(source, _Tensor):
+            if isinstance(source, _TensorRef):
                 self._read_tensor(source, item, planner)
                 continue
-            if isinstance(source, _Object):
+            if isinstance(source, _ObjectRef):
                 source = self._checkpoint.object(source.key)
-            elif source is _OWN:
+            elif source is _UNSAVED:
                 own = planner.state_dict[item.dest_index.fqn]
                 source = None if isinstance(own, dcp.BytesStorageMetadata) else own
             torch.save(source, file := io.BytesIO())
@@ -162,11 +143,10 @@ class PackedReader(dcp.StorageReader):
         done.set_result(None)
         return done
 
-    def _read_tensor(self, source: _Tensor, item: dcp.ReadItem, planner: Any) -> None:
-        box = tuple(
-            range(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True)
-        )
-        wanted = Wanted(0, self._checkpoint.select(source.section, source.name, box))
+    def _read_tensor(self, source: _TensorRef, item: dcp.ReadItem, planner: Any) -> None:
+        sides = zip(item.storage_offsets, item.lengths, strict=True)
+        box = tuple(range(start, start + size) for start, size in sides)
+        selection = self._checkpoint.select(source.section, source.name, box)
         target = planner.resolve_tensor(item).detach()
-        filling.convert([wanted], source.field, Kind.MOMENT, PlainMoment(target), target.dtype)
+        filling.convert(filling.Fill(PlainMoment(target), [selection], source.field, target.dtype))
         planner.commit_tensor(item, target)

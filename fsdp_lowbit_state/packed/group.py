@@ -5,11 +5,10 @@ import contextlib
 import datetime
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
-from torch import Tensor
 
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import CheckpointError, LowBitStateError
@@ -18,7 +17,7 @@ from fsdp_lowbit_state.runtime.collective import ErrorBarrier, timeout_of
 Result = TypeVar("Result")
 Decision = TypeVar("Decision")
 
-# How long one rank's disk may keep the others waiting. Training's timeout is meant for a step.
+# How long the other ranks wait for a slow disk. Training's timeout would be too short.
 IO_TIMEOUT = datetime.timedelta(hours=6)
 
 
@@ -29,23 +28,18 @@ class RankFailed(Exception):
         self.rank, self.error = rank, error
 
 
-class _Failure(NamedTuple):
-    rank: int
-    error: BaseException  # of a type that any rank can unpickle
-
-
 class CheckpointGroup:
-    """Talks over a gloo group of its own, which runs on the CPU and never crosses training's.
+    """Communicates over its own gloo group, so that its collectives never mix with training's.
 
     Attributes:
         ranks: The global rank of each member.
-        rank: This process's place among them.
+        rank: This process's index among them.
     """
 
     def __init__(self, given: dist.ProcessGroup | None = None) -> None:
         self.ranks, self.rank = [0], 0
         self._gloo: Any = None
-        self._barrier: ErrorBarrier | None = None
+        self._barrier: ErrorBarrier | None = None  # None for a single rank
         if given is not None:
             self.ranks = sorted(dist.get_process_group_ranks(given))
             self.rank = self.ranks.index(dist.get_rank())
@@ -54,16 +48,16 @@ class CheckpointGroup:
             self._names = (f"{given.group_name}-packed-{n}" for n in itertools.count())
 
     def failing_together(self) -> contextlib.AbstractContextManager[None]:
-        """As in `collective`. It waits only as long as the training group would."""
+        """Like `collective.failing_together`, with the timeout of the training group."""
         return self._barrier.after() if self._barrier else contextlib.nullcontext()
 
     def join(self) -> None:
-        """Wait for all the ranks, so that one which does not make the call is noticed early."""
-        if self._barrier:
-            self._barrier.wait()
+        """Wait for all the ranks, so that a missing rank is noticed before `IO_TIMEOUT`."""
+        with self.failing_together():
+            pass
 
     def connect(self) -> None:
-        """Make the gloo group, unless there is a working one. Collective in that case."""
+        """Create the gloo group, which is collective, unless a working group exists."""
         if self._barrier is None or self._gloo is not None:
             return
         self.join()
@@ -80,25 +74,25 @@ class CheckpointGroup:
             except RuntimeError as error:
                 raise CheckpointError(
                     "The ranks cannot connect over gloo. Set GLOO_SOCKET_IFNAME to a network "
-                    f"interface on which the hosts reach each other, such as eth0. It said: {error}"
+                    f"interface on which the hosts reach each other, such as eth0. Cause: {error}"
                 ) from error
         gloo.set_timeout(IO_TIMEOUT)
         self._gloo = gloo
 
     def disconnect(self) -> None:
-        """End the gloo group and its threads, unless the program has destroyed it already."""
+        """Destroy the gloo group and its threads, unless the program has destroyed it already."""
         gloo, self._gloo = self._gloo, None
         if gloo is not None and dist.is_initialized():
             with contextlib.suppress(ValueError):
                 dist.destroy_process_group(gloo)
 
     def agree(
-        self, work: Callable[[], Result], decide: Callable[[list[Result]], Decision]
+        self, work: Callable[[], Result], decide: Callable[[list[Result]], Decision] | None = None
     ) -> Decision:
-        """Run ``work`` on every rank, ``decide`` on the first, and return its decision on all.
+        """Run ``work`` on every rank. Return on every rank what ``decide`` returns on the first.
 
         Raises:
-            RankFailed: On every rank, if either function has raised on any.
+            RankFailed: On every rank, if either function has raised on any rank.
         """
         own_error = None
 
@@ -108,51 +102,33 @@ class CheckpointGroup:
                 return function(*args)
             except BaseException as error:
                 own_error = error
-                return _Failure(self.rank, _portable(error))
+                return RankFailed(self.rank, _picklable(error))
 
-        results = self._gather(attempt(work))
-        decision = None
-        if self.rank == 0:
-            failure = next((result for result in results if isinstance(result, _Failure)), None)
-            decision = failure or attempt(decide, results)
-        decision = self._broadcast(decision)
-        if isinstance(decision, _Failure):
+        own_result, first_rank = attempt(work), self.ranks[0]
+        results = [own_result] * len(self.ranks)
+        self.communicate(dist.gather_object, own_result, None if self.rank else results, first_rank)
+        outcome = [next((result for result in results if isinstance(result, RankFailed)), None)]
+        if self.rank == 0 and decide and not outcome[0]:
+            outcome[0] = attempt(decide, results)
+        self.communicate(dist.broadcast_object_list, outcome, first_rank)
+        if isinstance(outcome[0], RankFailed):
             if own_error is not None and not isinstance(own_error, Exception):
-                raise own_error
-            raise RankFailed(*decision) from own_error
-        return cast(Decision, decision)
+                raise own_error  # Ctrl-C or an exit keeps its traceback
+            raise outcome[0] from own_error
+        return cast(Decision, outcome[0])
 
-    def all_reduce(self, tensor: Tensor, op: Any) -> None:
-        if self._barrier:
-            with self._connection() as gloo:
-                dist.all_reduce(tensor, op, gloo)
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [value] * len(self.ranks)
-        if self._barrier:
-            with self._connection() as gloo:
-                dist.gather_object(value, None if self.rank else values, self.ranks[0], gloo)
-        return values
-
-    def _broadcast(self, value: Any) -> Any:
-        values = [value]
-        if self._barrier:
-            with self._connection() as gloo:
-                dist.broadcast_object_list(values, self.ranks[0], gloo)
-        return values[0]
-
-    @contextlib.contextmanager
-    def _connection(self) -> Iterator[dist.ProcessGroup]:
+    def communicate(self, collective: Callable[..., Any], *args: Any) -> None:
+        """Call a collective of ``torch.distributed`` on the gloo group. One rank needs no call."""
         try:
-            yield self._gloo
+            if self._barrier:
+                collective(*args, group=self._gloo)
         except RuntimeError as error:
-            self._gloo = None  # gloo stays broken after any error, so the next call connects anew
-            raise CheckpointError(
-                f"Apparently a rank died or stopped answering: {error}."
-            ) from error
+            self._gloo = None  # gloo stays broken after any error, so the next save reconnects
+            raise CheckpointError(f"Probably a rank died or stopped answering: {error}.") from error
 
 
-def _portable(error: BaseException) -> BaseException:
+def _picklable(error: BaseException) -> BaseException:
+    """Copy an error into a type that every rank can unpickle."""
     if isinstance(error, LowBitStateError):
         return type(error)(str(error))
     if isinstance(error, KeyboardInterrupt):
@@ -162,7 +138,6 @@ def _portable(error: BaseException) -> BaseException:
     return CheckpointError(f"{type(error).__name__}: {error}.")
 
 
-_ALONE = CheckpointGroup()
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, CheckpointGroup] = weakref.WeakKeyDictionary()
 
 
@@ -175,7 +150,7 @@ def _disconnect_all() -> None:
 
 def group_of(process_group: dist.ProcessGroup | None) -> CheckpointGroup:
     if not dist.is_initialized():
-        return _ALONE
+        return CheckpointGroup()
     given: Any = dist.group.WORLD if process_group is None else process_group
     if dist.get_rank(given) < 0:
         raise CheckpointError("This rank is not in the process_group, and must not make the call.")

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy
 import torch
@@ -21,38 +21,35 @@ class Snapshot:
     def __init__(self) -> None:
         self.buffer: Tensor | None = None
 
-    def take(self, records: Sequence[Record]) -> None:
+    def take(self, records: Iterable[Record]) -> None:
         """Make the records point at copies. The previous copies must no longer be in use."""
         arrays = [(record.arrays, k, x) for record in records for k, x in record.arrays.items()]
         sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for _, _, x in arrays)
         starts = list(itertools.accumulate(sizes, initial=0))
-        accelerators = {x.device for _, _, x in arrays if not x.is_cpu}
+        accelerators = {live.device for _, _, live in arrays if not live.is_cpu}
         is_pinned = any(map(devices.can_pin_in_place, accelerators))
         buffer = self._reserve(starts[-1], pinned=is_pinned)
         for (holder, key, live), start in zip(arrays, starts, strict=False):
             copy = buffer[start : start + live.nbytes].view(live.dtype).view(live.shape)
             holder[key] = copy.copy_(live, non_blocking=is_pinned)
-        for device in accelerators:
-            torch.accelerator.synchronize(device)
+        devices.synchronize(live for _, _, live in arrays)
 
     def _reserve(self, size: int, *, pinned: bool) -> Tensor:
-        if (
-            self.buffer is None
-            or len(self.buffer) < size
-            or (pinned and not self.buffer.is_pinned())
-        ):
-            self.buffer = None  # free the old buffer before allocating the new one
-            memory = _allocate(max(size, _ALIGNMENT))
-            if pinned:
-                devices.pin_in_place(memory)
-            self.buffer = torch.from_numpy(memory)
+        old = self.buffer
+        if old is not None and len(old) >= size and (not pinned or old.is_pinned()):
+            return old
+        self.buffer = old = None  # free the old buffer before allocating the new one
+        memory = _allocate(max(size, _ALIGNMENT))
+        if pinned:
+            devices.pin_in_place(memory)
+        self.buffer = torch.from_numpy(memory)
         return self.buffer
 
 
 def _allocate(size: int) -> numpy.ndarray:
-    """Return memory whose contents a forked process, such as a DataLoader's worker, does not get.
+    """Allocate memory that forked processes, such as DataLoader workers, do not inherit.
 
-    Linux would copy every pinned page at each fork, and the other pages at the next snapshot.
+    Otherwise Linux would copy pinned pages at each fork, and other pages at the next snapshot.
     """
     mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if sys.platform == "linux":

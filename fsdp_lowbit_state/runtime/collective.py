@@ -1,9 +1,9 @@
-"""Carries one rank's error to the others, which would otherwise wait for it in a collective.
+"""Raises one rank's error on the other ranks, which would otherwise hang in a collective.
 
 Note [Errors travel through the store]
-A block that fails on one rank may have collectives in it, in which the other ranks are waiting. If
-the failed rank started a collective of its own to tell them, the two would be paired up, and the
-job would abort or hang without the real error. So the ranks meet in the group's key-value store.
+When a block fails on one rank, the other ranks may be waiting in a collective inside that block. If
+the failed rank reported its error with another collective, the two collectives would be paired up,
+and the job would abort or hang. So errors are exchanged through the group's key-value store.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -23,24 +23,15 @@ from fsdp_lowbit_state.errors import InvalidStateError, LowBitStateError
 
 _logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 10.0  # for which a failed rank waits until the others have read its error
-_VERDICT, _SUCCEEDED, _INFORMED = _KEYS = ("verdict", "succeeded", "informed")
-
-
-class _Failure(NamedTuple):
-    rank: int
-    text: str
-    is_invalid_state: bool = False
-
-    def as_error(self) -> LowBitStateError:
-        return (InvalidStateError if self.is_invalid_state else LowBitStateError)(self.text)
+_GRACE_SECONDS = 10.0  # how long a failed rank waits for the other ranks to read its error
+_OUTCOME, _SUCCEEDED, _INFORMED = _KEYS = ("outcome", "succeeded", "informed")
 
 
 class ErrorBarrier:
-    """A barrier among the ranks of a group, which raises on all of them if one has failed.
+    """A barrier that raises on every rank of a group if any rank has failed.
 
     Args:
-        name: Tells it from the group's other barriers, which other threads may be using.
+        name: Distinguishes this barrier from those that other threads use on the same group.
     """
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
@@ -52,63 +43,62 @@ class ErrorBarrier:
 
     @contextlib.contextmanager
     def after(self) -> Iterator[None]:
-        """Run a block, and then meet the other ranks."""
+        """Run a block, and then wait for the other ranks."""
         failures_before = self._failures
         try:
             yield
         except BaseException as error:
-            if self._failures == failures_before:  # or else an inner block has told the others
+            if self._failures == failures_before:  # otherwise a nested block has reported it
                 self._report(error)
             raise
-        if (failure := self._meet(None)) is not None:
-            raise failure.as_error()
-
-    def wait(self) -> None:
-        with self.after():
-            pass
+        if first_error := self._exchange(None):
+            raise first_error
 
     def _report(self, error: BaseException) -> None:
         cause = f"{type(error).__name__}: {error}"
-        text = f"Rank {self._rank} failed with {cause}"
-        own = _Failure(self._rank, text, isinstance(error, InvalidStateError))
+        error_type = InvalidStateError if isinstance(error, InvalidStateError) else LowBitStateError
         try:
-            first = self._meet(own) or own
-        except dist.DistError:  # the store's host has gone, which must not hide this error
+            first_error = self._exchange(error_type(f"Rank {self._rank} failed with {cause}"))
+        except dist.DistError:  # the store's host has exited, which must not hide `error`
             return
-        # These are what a collective raises when another rank has left it.
+        # A collective raises these types when another rank has failed, so show that rank's error.
         may_be_a_symptom = type(error) is RuntimeError or isinstance(error, dist.DistError)
-        if may_be_a_symptom and not first.text.endswith(cause):
-            raise first.as_error() from error
+        if may_be_a_symptom and first_error and not str(first_error).endswith(cause):
+            raise first_error from error
 
-    def _meet(self, own: _Failure | None) -> _Failure | None:
-        """Return the first failure of any rank, or None once all the ranks have succeeded."""
+    def _exchange(self, own_error: LowBitStateError | None) -> LowBitStateError | None:
+        """Return the first error of any rank, or None once all the ranks have succeeded."""
         store = dist.PrefixStore(next(self._prefixes), self._store)
 
-        def decide(verdict: _Failure | None) -> None:
-            store.compare_set(_VERDICT, "", json.dumps(verdict))  # the first one stands
+        def publish(error: LowBitStateError | None) -> None:
+            outcome = error and (str(error), isinstance(error, InvalidStateError))
+            store.compare_set(_OUTCOME, "", json.dumps(outcome))  # only the first call has effect
 
-        if own is not None or store.add(_SUCCEEDED, 1) == self._size:
-            decide(own)
-        if not _poll(lambda: store.check([_VERDICT]), self._timeout.total_seconds()):
+        if own_error or store.add(_SUCCEEDED, 1) == self._size:
+            publish(own_error)
+        if not _poll(lambda: store.check([_OUTCOME]), self._timeout.total_seconds()):
             waited = f"Rank {self._rank} waited for {self._timeout}, but a rank died or is missing."
-            decide(_Failure(self._rank, f"{waited} Every rank must make this call."))
-        verdict = json.loads(store.get(_VERDICT))
-        self._failures += verdict is not None
+            publish(LowBitStateError(f"{waited} Every rank must make this call."))
+        outcome = json.loads(store.get(_OUTCOME))
         store.add(_INFORMED, 1)
 
         # The first rank may be the store's host, and a launcher stops all ranks when one exits.
-        if self._is_first or own is not None:
+        if self._is_first or own_error:
             all_know = _poll(lambda: store.add(_INFORMED, 0) == self._size, _GRACE_SECONDS)
-            if own is not None and not all_know:
-                _logger.error("%s. Other ranks may be waiting for it in a collective.", own.text)
-            if verdict is None and all_know:
+            if own_error and not all_know:
+                _logger.error("%s. Other ranks may be waiting for it in a collective.", own_error)
+            if outcome is None and all_know:
                 for key in _KEYS:
                     store.delete_key(key)
-        return None if verdict is None else _Failure(*verdict)
+        if outcome is None:
+            return None
+        self._failures += 1
+        message, is_invalid_state = outcome
+        return InvalidStateError(message) if is_invalid_state else LowBitStateError(message)
 
 
 def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
-    """The store's own ``wait`` would lock out other threads and Ctrl-C."""
+    """Return False on a timeout. The store's own ``wait`` would block other threads and Ctrl-C."""
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > seconds:
@@ -128,7 +118,7 @@ _barriers: weakref.WeakKeyDictionary[dist.ProcessGroup, ErrorBarrier] = weakref.
 def failing_together(
     group: dist.ProcessGroup | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """If a block raises on any rank, raise on all. The block may have collectives in it."""
+    """If a block raises on any rank, raise on every rank. The block may contain collectives."""
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return contextlib.nullcontext()
     given: Any = dist.group.WORLD if group is None else group

@@ -23,11 +23,11 @@ from support.training import Run, Setup
 @examples(200)
 @given(st.lists(st.integers(0, 11), min_size=1, unique=True).map(tuple))
 def test_lists_of_ranks_are_lossless(ranks):
-    assert tuple(rank for run in manifest.to_runs(ranks) for rank in run) == ranks
+    assert tuple(rank for run in manifest.to_ranges(ranks) for rank in run) == ranks
 
 
 def test_lists_of_ranks_are_short():
-    assert len(manifest.to_runs(tuple(torch.arange(1024).view(128, 8).t().flatten().tolist()))) == 8
+    assert len(manifest.to_ranges(torch.arange(1024).view(128, 8).t().flatten().tolist())) == 8
 
 
 def save_tensor_parallel(folder):

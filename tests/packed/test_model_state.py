@@ -233,7 +233,7 @@ def load_over_a_base(folder):
     refuse_another_base(folder, True)
 
     with pytest.MonkeyPatch.context() as patch:  # as release 0.2.0 saved it
-        patch.setattr(inventory, "_take_scales", lambda *args: None)
+        patch.setattr(inventory.Inventory, "_add_quant_states", lambda *args: None)
         save(folder, saved := qlora(0, 0, False))
     load(folder, resumed := qlora(0, 1, False))
     assert torch.equal(resumed(x), saved(x))

@@ -21,7 +21,7 @@ from fsdp_lowbit_state.formats.source import (
 )
 from fsdp_lowbit_state.formats.writers import packable
 from fsdp_lowbit_state.packed.format import datafile, manifest, records, values, writer
-from fsdp_lowbit_state.packed.format.manifest import MODEL, Group, Manifest, TensorInfo
+from fsdp_lowbit_state.packed.format.manifest import MODEL, Manifest, ParamGroup, TensorInfo
 from fsdp_lowbit_state.packed.format.records import Record
 from fsdp_lowbit_state.packed.format.writer import Transaction
 from fsdp_lowbit_state.runtime import threads
@@ -107,7 +107,7 @@ class _Plan:
             for box in grid.boxes(shape, rank):
                 own = {key: parts[key][box] for key in fields} if grid.cuts else fields
                 described = {key: _described(tensor) for key, tensor in own.items()}
-                record = Record.of(section, {name: 0}, layout.numel(box), scalars, described)
+                record = Record(section, {name: 0}, layout.numel(box), scalars, described)
                 contents = [fetch for x in own.values() for fetch in self._fetchers(x)]
                 record.sources = dict(zip(record.arrays, contents, strict=True))
                 self._records[rank].append(record)
@@ -145,7 +145,7 @@ class _Plan:
             transaction.commit(self.manifest)
 
 
-def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool) -> Group:
+def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool) -> ParamGroup:
     group, algorithm = optimizer.groups[position], optimizer.algorithm or algorithms.UNKNOWN
     settings = param_groups.to_portable(group, algorithm, frozenset())
     if "step" in group and "bias_correction" in group:  # by which a load knows FusedAdam's step
@@ -154,7 +154,7 @@ def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool)
     name = (
         algorithm.name if optimizer.algorithm else f"one with the settings {', '.join(signature)}"
     )
-    return Group(name, algorithm.moment_names(group), index, position, settings, signature)
+    return ParamGroup(name, algorithm.moment_names(group), index, position, settings, signature)
 
 
 def _scalars(optimizer: SavedOptimizer, parameter: Parameter, is_guess: bool) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""The file that says what a checkpoint holds. Replacing it commits a save."""
+"""Reads and writes the manifest, which lists what a checkpoint holds. See docs/format.md."""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -18,14 +19,14 @@ from fsdp_lowbit_state.storage.protocol import Storage, read_bytes
 from fsdp_lowbit_state.tensors.layout import Flat, Grid, Layout, Shape
 
 NAME = "manifest.json"
-VERSION = 2  # a checkpoint whose replicas are all alike is written as version 1
+VERSION = 2  # a checkpoint whose replicas are all equal is written as version 1
 MAX_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
-MODEL = "model"  # the section of the weights. Those of optimizers are "optimizer", "optimizer.1"...
-NO_SHAPE = (0,)  # of a parameter without state, if it was converted from a file that did not say
+MODEL = "model"  # the section of the weights. See `optimizer_section` for the other sections.
+NO_SHAPE = (0,)  # marks a converted parameter whose source had neither its state nor its shape
 CONVERTED = "converted from "  # how the topology of a converted checkpoint starts
 
-# Only these names are ever opened or deleted, so no manifest can lead out of its folder.
+# Only these names are ever opened or deleted, so a manifest cannot point outside its folder.
 OWN_FILE = re.compile(r"packed-[0-9a-f]{16}(-\d+-\d+\.safetensors|\.manifest\.tmp)", re.ASCII)
 _START = b'{"format":"fsdp-lowbit-state","checksum":"'
 _DIGITS = 16
@@ -33,69 +34,72 @@ _COMMIT_TIME = re.compile(
     re.escape(_START) + rb'.{16}","version":\d+,"committed_ns":([0-8]?\d{1,18}),'
 )
 
-Runs = tuple[range, ...]  # a list of ranks, which is mostly regular
-# How the ranks differ: in a parameter, in anything else, or only in that some have no state.
+RankRanges = tuple[range, ...]  # a list of ranks, compressed
+# What differs between replicas: a parameter, any other value, or only that some have no state.
 Difference = Literal["weights", "state", "idle"]
 
 
 class TensorInfo(NamedTuple):
-    """A named tensor, or a parameter's optimizer state."""
+    """The manifest's entry for a tensor of the model, or for a parameter's optimizer state."""
 
     shape: Shape
     layout: Layout
-    owners: int  # the index of the list of the ranks that wrote its pieces
-    group: int | None = None  # the index of its parameter group
-    is_trained: bool | None = None  # of a weight: whether it is trainable, or has been
+    owners: int  # an index into `Manifest.owners`, which gives the rank that wrote each piece
+    group: int | None = None  # an index into `Manifest.groups`
+    is_trained: bool | None = None  # whether a weight is trainable, or has been trained
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     algorithm: str
-    moments: tuple[str, ...]  # none are listed for an optimizer without an adapter
-    optimizer: int  # among those of the rank
-    position: int  # among the groups of that optimizer
+    moments: tuple[str, ...]  # empty under the default adapter
+    optimizer: int  # the optimizer's index on its rank
+    position: int  # the group's index in that optimizer
     settings: dict[str, Any]
-    signature: tuple[str, ...] = ()  # if a conversion could only guess the algorithm
+    signature: tuple[
+        str, ...
+    ] = ()  # the settings' names, if a conversion had to guess the algorithm
 
     def plain_settings(self) -> dict[str, Any]:
         """The settings, with numbers in place of the tensors that hold the rates."""
         items = self.settings.items()
         return {k: x.item() if torch.is_tensor(x) and x.numel() == 1 else x for k, x in items}
 
-    def is_of(self, algorithm: algorithms.Algorithm, live: dict[str, Any]) -> bool:
-        """Whether an optimizer with ``algorithm`` and the group ``live`` may have saved this."""
-        return (
-            self.algorithm == algorithm.name or self.signature == algorithms.signature(live) != ()
-        )
+    def matches(self, algorithm: algorithms.Algorithm, live: dict[str, Any]) -> bool:
+        """Whether an optimizer with ``algorithm`` and the group ``live`` can load this group."""
+        if self.algorithm == algorithm.name:
+            return True
+        return bool(self.signature) and self.signature == algorithms.signature(live)
 
 
 @dataclass
 class Manifest:
     world_size: int
     sections: dict[str, dict[str, TensorInfo]] = field(default_factory=dict)
-    owners: list[Runs] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
+    owners: list[RankRanges] = field(default_factory=list)
+    groups: list[ParamGroup] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, int] = field(default_factory=dict)  # the rank that wrote each
+    objects: dict[str, int] = field(default_factory=dict)  # the first rank that had each key
     files: list[list[FileInfo]] = field(default_factory=list)  # by rank
     versions: dict[str, str] = field(default_factory=dict)
     topology: list[str] = field(default_factory=list)
     committed_ns: int = 0
     diverged: str | None = None  # a tensor that holds NaN
     differing: dict[str, Difference] = field(default_factory=dict)  # Note [Replicas that differ]
-    group_ranks: list[Runs] = field(default_factory=list)  # who had each group, if any differ
+    group_ranks: list[RankRanges] = field(default_factory=list)  # the ranks that had each group
 
     def file_names(self) -> list[str]:
         return [info.name for files in self.files for info in files]
 
     def with_several_versions(self) -> set[str]:
-        """The values of which a reader that takes the first replica's leaves something out."""
+        """The keys for which the first replica's value cannot stand in for the other replicas'."""
         return {key for key, difference in self.differing.items() if difference != "idle"}
 
-    def owner(self, entry: TensorInfo, piece: int) -> int:
-        for run in self.owners[entry.owners]:
-            if piece < len(run):
-                return run[piece]
-            piece -= len(run)
+    def owner(self, info: TensorInfo, piece: int) -> int:
+        """The rank that wrote a piece of a tensor."""
+        for ranks in self.owners[info.owners]:
+            if piece < len(ranks):
+                return ranks[piece]
+            piece -= len(ranks)
         raise IndexError(piece)
 
 
@@ -103,20 +107,20 @@ def full_name(section: str, name: str) -> str:
     return f"{section}/{name}"
 
 
-def to_runs(ranks: tuple[int, ...]) -> Runs:
-    runs: list[range] = []
+def to_ranges(ranks: Iterable[int]) -> RankRanges:
+    ranges: list[range] = []
     for rank in ranks:
-        last = runs[-1] if runs else range(0)
+        last = ranges[-1] if ranges else range(0)
         step = rank - last[0] if len(last) == 1 else last.step
         if last and rank == last[-1] + step:
-            runs[-1] = range(last.start, rank + step, step)
+            ranges[-1] = range(last.start, rank + step, step)
         else:
-            runs.append(range(rank, rank + 1))
-    return tuple(runs)
+            ranges.append(range(rank, rank + 1))
+    return tuple(ranges)
 
 
 def optimizer_section(earlier_uses: int) -> str:
-    """State goes by its parameter's name. Only a parameter's second optimizer needs a section."""
+    """The section for a parameter's state, given how many earlier optimizers have the parameter."""
     return f"optimizer.{earlier_uses}" if earlier_uses else "optimizer"
 
 
@@ -126,12 +130,12 @@ def numbered(optimizer: int, parameter: int) -> str:
 
 
 def unnumbered(name: str) -> str | int:
-    """The parameter's number if the name is one of `numbered`, and else the name."""
+    """Return the parameter's number if `numbered` made the name, and otherwise the name."""
     return int(found[1]) if (found := re.fullmatch(r"#\d+\.(\d+)", name)) else name
 
 
 def is_in(storage: Storage) -> bool:
-    """Whether a folder has our manifest, intact or not, rather than none or someone else's."""
+    """Whether a folder has a manifest of this format, even a damaged one."""
     if storage.stat(NAME) is None:
         return False
     is_marked = read_bytes(storage, NAME, 0, len(_START)) == _START
@@ -139,7 +143,7 @@ def is_in(storage: Storage) -> bool:
 
 
 def stated_commit_time(storage: Storage) -> int:
-    """The time at the start of the manifest, unverified, or 0. Quick whatever the file's size."""
+    """Read only the commit time, without verifying the manifest. Return 0 if there is none."""
     found = storage.stat(NAME) and _COMMIT_TIME.match(read_bytes(storage, NAME, 0, 256))
     return int(found[1]) if found else 0
 
@@ -156,7 +160,7 @@ def read(storage: Storage) -> Manifest:
         data = read_bytes(storage, NAME, 0, 2 * status.size + (1 << 16))
         if not data.startswith(_START) or signed(data[len(_START) + _DIGITS :]) != data:
             raise CheckpointError(
-                f"{str(path)!r} is damaged, or not ours: its checksum does not match."
+                f"{str(path)!r} is damaged, or is not a packed manifest: its checksum is wrong."
             )
         document = json.loads(data)
         if not 1 <= _count(document["version"]) <= VERSION:
@@ -174,11 +178,11 @@ def dumps(manifest: Manifest) -> bytes:
         "versions": manifest.versions,
         "world_size": manifest.world_size,
         "topology": manifest.topology,
-        "owners": list(map(_runs_to_json, manifest.owners)),
+        "owners": manifest.owners,
         "groups": [g._asdict() | {"settings": values.to_json(g.settings)} for g in manifest.groups],
         "sections": {
-            section: {name: _entry_to_json(entry) for name, entry in entries.items()}
-            for section, entries in manifest.sections.items()
+            section: {name: _info_to_json(info) for name, info in tensors.items()}
+            for section, tensors in manifest.sections.items()
         },
         "aliases": manifest.aliases,
         "objects": manifest.objects,
@@ -187,9 +191,9 @@ def dumps(manifest: Manifest) -> bytes:
     if manifest.diverged:
         document["diverged"] = manifest.diverged
     if manifest.differing:
-        document["differing"] = manifest.differing
-        document["group_ranks"] = list(map(_runs_to_json, manifest.group_ranks))
-    return signed(b'",' + json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[1:])
+        document |= {"differing": manifest.differing, "group_ranks": manifest.group_ranks}
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"), default=_range_to_json)
+    return signed(b'",' + text.encode().removeprefix(b"{"))
 
 
 def signed(rest: bytes) -> bytes:
@@ -197,16 +201,16 @@ def signed(rest: bytes) -> bytes:
     return _START + xxh3_64_hexdigest(rest).encode() + rest
 
 
-def _runs_to_json(runs: Runs) -> list[list[int]]:
-    return [[run.start, run.stop, run.step] for run in runs]
+def _range_to_json(ranks: range) -> list[int]:
+    return [ranks.start, ranks.stop, ranks.step]
 
 
-def _entry_to_json(entry: TensorInfo) -> dict[str, Any]:
-    layout = entry.layout
+def _info_to_json(info: TensorInfo) -> dict[str, Any]:
+    layout = info.layout
     cut = {"cuts": layout.cuts} if isinstance(layout, Grid) else {"flat": vars(layout)}
-    group = {} if entry.group is None else {"group": entry.group}
-    trained = {} if entry.is_trained is None else {"trained": entry.is_trained}
-    return {"shape": entry.shape, **cut, "owners": entry.owners, **group, **trained}
+    group = {} if info.group is None else {"group": info.group}
+    trained = {} if info.is_trained is None else {"trained": info.is_trained}
+    return {"shape": info.shape, **cut, "owners": info.owners, **group, **trained}
 
 
 def _parse(document: dict[str, Any]) -> Manifest:
@@ -217,61 +221,61 @@ def _parse(document: dict[str, Any]) -> Manifest:
     manifest.topology = list(map(_text, document["topology"]))
     manifest.aliases = {alias: _text(name) for alias, name in document["aliases"].items()}
     manifest.objects = {key: _count(rank, ranks) for key, rank in document["objects"].items()}
-    manifest.files = [[_parse_file(**info) for info in files] for files in document["files"]]
+    manifest.files = [list(map(_parse_file, files)) for files in document["files"]]
     if len(manifest.files) != ranks:
-        raise ValueError(f"it lists the files of {len(manifest.files)} ranks out of {ranks}")
-    manifest.owners = [_parse_runs(runs, ranks) for runs in document["owners"]]
+        raise ValueError(f"expected the files of {ranks} ranks, but found {len(manifest.files)}")
+    manifest.owners = [_parse_ranges(ranges, ranks) for ranges in document["owners"]]
     for group in document["groups"]:
         moments, settings = tuple(map(_text, group["moments"])), values.from_json(group["settings"])
         place = (_count(group["optimizer"]), _count(group["position"]))
-        algorithm, signature = _text(group["algorithm"]), map(_text, group.get("signature", ()))
-        manifest.groups.append(Group(algorithm, moments, *place, {**settings}, tuple(signature)))
+        name, signature = _text(group["algorithm"]), tuple(map(_text, group.get("signature", ())))
+        manifest.groups.append(ParamGroup(name, moments, *place, {**settings}, signature))
     if "diverged" in document:
         manifest.diverged = _text(document["diverged"])
     if document["version"] > 1:
         manifest.differing = {**document["differing"]}
-        manifest.group_ranks = [_parse_runs(runs, ranks) for runs in document["group_ranks"]]
+        manifest.group_ranks = [_parse_ranges(ranges, ranks) for ranges in document["group_ranks"]]
         if not {*manifest.differing.values()} <= {*get_args(Difference)}:
-            raise ValueError("it has an unknown kind of difference between replicas")
+            raise ValueError("'differing' has an unknown kind of difference")
         if len(manifest.group_ranks) != len(manifest.groups):
-            raise ValueError("it does not list the ranks of each group")
+            raise ValueError("'group_ranks' does not have one list for each group")
 
     total_bytes = sum(info.size for files in manifest.files for info in files)
+    optimized = document["sections"].get(optimizer_section(0), ())
     for section, entries in document["sections"].items():
         manifest.sections[section] = {}
         for name, entry in entries.items():
             try:
-                parsed = _parse_entry(entry, manifest, has_group=section != MODEL)
-                if section == MODEL and math.prod(parsed.shape) > total_bytes:
-                    raise ValueError(f"the shape {parsed.shape} is larger than all the files")
+                info = _parse_info(entry, manifest, has_group=section != MODEL)
+                if section == MODEL and math.prod(info.shape) > total_bytes:
+                    raise ValueError(f"the shape {info.shape} is larger than all the files")
             except ValueError as error:
                 raise ValueError(f"for {name!r}, {error}") from None
-            if section == MODEL and parsed.is_trained is None:
-                is_optimized = name in document["sections"].get(optimizer_section(0), ())
-                parsed = parsed._replace(is_trained=is_optimized)
-            manifest.sections[section][name] = parsed
+            if section == MODEL and info.is_trained is None:
+                info = info._replace(is_trained=name in optimized)
+            manifest.sections[section][name] = info
     return manifest
 
 
-def _parse_runs(listed: list[list[int]], ranks: int) -> Runs:
-    runs = tuple(range(*run) for run in listed)
-    for run in runs:
-        _count(run[0], ranks), _count(run[-1], ranks)
-    return runs
+def _parse_ranges(listed: list[list[int]], world_size: int) -> RankRanges:
+    ranges = tuple(range(*bounds) for bounds in listed)
+    for ranks in ranges:
+        _count(ranks[0], world_size), _count(ranks[-1], world_size)
+    return ranges
 
 
-def _parse_file(name: str, size: int, header: str, checksums: str) -> FileInfo:
-    if not OWN_FILE.fullmatch(name):
+def _parse_file(file: dict[str, Any]) -> FileInfo:
+    if not OWN_FILE.fullmatch(name := file["name"]):
         raise ValueError(f"{name!r} is not the name of a data file in this folder")
-    return FileInfo(name, _count(size), _text(header), _text(checksums))
+    return FileInfo(name, _count(file["size"]), _text(file["header"]), _text(file["checksums"]))
 
 
-def _parse_entry(entry: dict[str, Any], manifest: Manifest, *, has_group: bool) -> TensorInfo:
+def _parse_info(entry: dict[str, Any], manifest: Manifest, *, has_group: bool) -> TensorInfo:
     shape = tuple(map(_count, entry["shape"]))
-    _count(len(shape), 65), _count(math.prod(shape))
+    _count(len(shape), 65), _count(math.prod(shape))  # torch's limits
     layout: Layout
     if "flat" in entry:
-        layout = Flat(**{key: _count(value) for key, value in entry["flat"].items()})
+        layout = Flat(*(_count(entry["flat"][key]) for key in ("offset", "size", "count")))
         if layout.offset + math.prod(shape) > layout.size * layout.count:
             raise ValueError("the pieces leave a gap")
     else:

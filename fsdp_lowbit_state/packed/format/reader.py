@@ -9,7 +9,7 @@ import torch
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed.format import manifest, records, values
 from fsdp_lowbit_state.packed.format.datafile import DataFile
-from fsdp_lowbit_state.packed.format.records import StoredMoment, StoredRecord
+from fsdp_lowbit_state.packed.format.records import StoredRecord
 from fsdp_lowbit_state.storage.files import reading
 from fsdp_lowbit_state.storage.protocol import Storage
 from fsdp_lowbit_state.tensors import layout
@@ -18,7 +18,7 @@ from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
 
 
 class StoredBox(NamedTuple):
-    """A box of a tensor that lies in a record, in row-major order from ``start`` on."""
+    """A box of a tensor. The record has it in row-major order, from element ``start`` on."""
 
     box: Box
     record: StoredRecord
@@ -28,32 +28,35 @@ class StoredBox(NamedTuple):
 class Selection(NamedTuple):
     """A box of one weight or of one parameter's state, and the stored boxes that cover it."""
 
+    section: str
     name: str
     shape: Shape
     box: Box
     stored: list[StoredBox]
+    target_start: int = 0  # in a load, the element of the live shard at which the box belongs
 
     def tensor(self, field: str, dtype: torch.dtype | None = None) -> SavedTensor:
-        """One field, which can be read within the box. It is zero where a rank had no state."""
+        """One field, to be read only within the box. It is zero where a rank had no state."""
 
-        def piece(box: Box, moment: StoredMoment, start: int) -> Piece:
+        def piece(box: Box, record: StoredRecord, start: int) -> Piece:
+            moment = record.fields[field]
             return Piece(box, lambda verified: moment, start, (moment.dtype, moment.codec))
 
-        own = [(box, x.fields[field], start) for box, x, start in self.stored if field in x.fields]
-        dtypes = [moment.dtype for _, moment, _ in own] or [torch.float32]
+        found = [stored for stored in self.stored if field in stored.record.fields]
+        dtypes = [stored.record.dtypes[field] for stored in found] or [torch.float32]
         dtype = dtype or functools.reduce(torch.promote_types, dtypes)
-        return SavedTensor(self.shape, dtype, [piece(*parts) for parts in own])
+        return SavedTensor(self.shape, dtype, [piece(*stored) for stored in found])
 
 
 def leading_record(*selections: Selection) -> StoredRecord | None:
-    """The record with the highest step, whose scalars stand for all. None if none has state."""
+    """The record with the highest step, whose scalars a load uses. None if there is no state."""
     found = (stored.record for selection in selections for stored in selection.stored)
     with_state = [record for record in found if record.fields or record.scalars]
     return max(with_state, key=lambda record: record.step, default=None)
 
 
 class Checkpoint:
-    """Opens a rank's files only once something is needed from them."""
+    """A packed checkpoint that is open for reading. Each rank's files are opened on first use."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.manifest = storage, manifest.read(storage)
@@ -61,7 +64,7 @@ class Checkpoint:
         self._records: dict[int, dict[tuple[str, str], StoredRecord]] = {}
 
     def select(self, section: str, name: str, box: Box | None = None) -> Selection:
-        """Find a box of a tensor, by default all of it."""
+        """Find the stored boxes that cover a box of a tensor, by default the whole tensor."""
         info, found = self.manifest.sections[section][name], []
         box = layout.whole(info.shape) if box is None else box
         for index in info.layout.pieces(info.shape, box) if layout.numel(box) else ():
@@ -69,42 +72,42 @@ class Checkpoint:
             needed = [own for own in boxes if layout.numel(layout.intersection(own, box))]
             if needed:
                 stored = self._locate(self.manifest.owner(info, index), section, name, boxes)
-                found += [one for one in stored if one.box in needed]
-        return Selection(name, info.shape, box, found)
+                found += [part for part in stored if part.box in needed]
+        return Selection(section, name, info.shape, box, found)
 
     def select_first_element(self, section: str, name: str) -> Selection:
-        """Enough to learn a tensor's fields and scalars, from the files of only one rank."""
+        """Select enough to learn a tensor's fields and scalars, from only one rank's files."""
         shape = self.manifest.sections[section][name].shape
         return self.select(section, name, layout.whole([min(size, 1) for size in shape]))
 
     def select_version(self, rank: int, section: str, name: str) -> list[Selection]:
-        """What a rank itself held of a tensor whose replicas differ. It may have held nothing."""
+        """Select the boxes of a rank's own version of a tensor whose replicas differ."""
         record = self.records(rank, name).get((section, name))
         if not (boxes := record and record.boxes.get(name)):
             return []
-        whole = layout.whole(shape := self.manifest.sections[section][name].shape)
+        shape = self.manifest.sections[section][name].shape
+        whole = layout.whole(shape)
         if any(len(box) != len(whole) or layout.intersection(box, whole) != box for box in boxes):
             raise self._error(f"is damaged: a box lies outside {name!r}")
-        return [
-            Selection(name, shape, x.box, [x]) for x in self._locate(rank, section, name, boxes)
-        ]
+        stored = self._locate(rank, section, name, boxes)
+        return [Selection(section, name, shape, part.box, [part]) for part in stored]
 
     def has_object(self, key: str, rank: int) -> bool:
         return any(key in file.arrays for file in self.files(rank, key))
 
     def object(self, key: str, rank: int | None = None) -> Any:
-        """Read an object, by default from the first rank that had one under ``key``."""
+        """Read an object, by default from the first rank that had ``key``."""
         for file in self.files(self.manifest.objects[key] if rank is None else rank, key):
             if key in file.arrays:
                 with reading(file.path):
                     return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
         raise self._error(f"has a gap: no file has {key!r}")
 
-    def records(self, rank: int, wanted: str) -> dict[tuple[str, str], StoredRecord]:
+    def records(self, rank: int, purpose: str) -> dict[tuple[str, str], StoredRecord]:
         """A rank's records, by section and name."""
         if rank not in self._records:
-            stored = map(records.stored_records, self.files(rank, wanted))
-            self._records[rank] = {key: value for part in stored for key, value in part.items()}
+            found = itertools.chain(*map(records.stored_records, self.files(rank, purpose)))
+            self._records[rank] = {(x.section, name): x for x in found for name in x.starts}
         return self._records[rank]
 
     def _locate(self, rank: int, section: str, name: str, boxes: list[Box]) -> list[StoredBox]:
@@ -122,13 +125,13 @@ class Checkpoint:
         pairs = zip(boxes, starts, strict=True)
         return [StoredBox(box, record, record.starts[name] + start) for box, start in pairs]
 
-    def files(self, rank: int, wanted: str) -> list[DataFile]:
-        """Open a rank's files. An error says which tensor or object was ``wanted``."""
+    def files(self, rank: int, purpose: str) -> list[DataFile]:
+        """Open a rank's files. ``purpose`` names the tensor or object needed, for errors."""
         if rank not in self._files:
             try:
                 self._files[rank] = [DataFile(self.storage, i) for i in self.manifest.files[rank]]
             except CheckpointError as error:
-                raise CheckpointError(f"{error} It was opened for {wanted!r}.") from error
+                raise CheckpointError(f"{error} The file is needed for {purpose!r}.") from error
         return self._files[rank]
 
     def _error(self, what: str) -> CheckpointError:

@@ -1,11 +1,10 @@
-"""A shard's weights or optimizer state as the arrays of a data file, and back."""
+"""Records: what a data file stores of one shard's weights, or of one shard's optimizer state."""
 
 import base64
 import functools
 import operator
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,71 +17,55 @@ from fsdp_lowbit_state.tensors.codecs import Codec
 from fsdp_lowbit_state.tensors.layout import Box
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, QuantizedMoment, ReadOnlyMoment
 
-VALUES = "values"  # the one field of a weight
+VALUES = "values"  # the only field of a weight's record
+Fields = Mapping[str, Moment]
 
 
-@dataclass(eq=False)
 class Record:
-    """What is saved of one shard in one section. Without fields, it says "no state yet"."""
+    """A record that is about to be written. Without fields or scalars, it means "no state yet".
 
-    section: str
-    starts: dict[str, int]  # where each tensor's piece begins in the shard
-    numel: int
-    scalars: dict[str, Any]  # as JSON
-    codecs: dict[str, Codec | None]  # for each field, such as a moment
-    arrays: dict[str, Tensor]
-    boxes: dict[str, list[Box]] | None = None  # of each piece, if the replicas differ
-    sources: Mapping[str, Any] | None = None  # see `datafile.write`
+    Args:
+        starts: For each named tensor, the element of the shard at which its piece begins.
+        fields: The weights or the moments, each of which has ``numel`` elements.
+    """
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays.values())
-
-    @classmethod
-    def of(
-        cls,
-        section: str,
-        starts: dict[str, int],
-        numel: int,
-        scalars: Any,
-        fields: Mapping[str, Moment],
-    ) -> "Record":
-        record = cls(section, starts, numel, values.to_json(scalars), {}, {})
+    def __init__(
+        self, section: str, starts: dict[str, int], numel: int, scalars: Any, fields: Fields
+    ) -> None:
+        self.section, self.starts, self.numel = section, starts, numel
+        self.scalars = values.to_json(scalars)
+        self.codecs: dict[str, Codec | None] = {}  # by field
+        self.arrays: dict[str, Tensor] = {}  # by key in the file
+        self.boxes: dict[str, list[Box]] = {}  # of each piece, only if the replicas differ
+        self.sources: dict[str, Callable[[], Iterable[Tensor]]] = {}  # see `datafile.write`
         for name, moment in fields.items():
-            moment = moment.packed()
-            record.codecs[name] = codec_of(moment)
-            record.arrays |= arrays_of(_key(section, starts, name), moment)
-        return record
+            self.codecs[name], arrays = stored_form(moment.packed(), _key(section, starts, name))
+            self.arrays |= arrays
 
 
-def codec_of(moment: Moment) -> Codec | None:
-    return moment.codec if isinstance(moment, QuantizedMoment) else None
-
-
-def arrays_of(key: str, moment: Moment) -> dict[str, Tensor]:
-    """The storage of a moment under the keys that it has in a file, if it is of a known kind."""
+def stored_form(moment: Moment, key: str = "") -> tuple[Codec | None, dict[str, Tensor]]:
+    """The codec, and the tensors by their keys in a file. Empty unless plain or quantized."""
     if isinstance(moment, QuantizedMoment):
-        return {f"{key}/codes": moment.codes, f"{key}/scales": moment.scales}
-    return {key: moment.values.detach()} if isinstance(moment, PlainMoment) else {}
+        return moment.codec, {f"{key}/codes": moment.codes, f"{key}/scales": moment.scales}
+    return None, {key: moment.values.detach()} if isinstance(moment, PlainMoment) else {}
 
 
 def metadata(records: Sequence[Record]) -> dict[str, Any]:
-    """What a file's header says of its records."""
-    codecs: dict[Codec, int] = {}
-    described = [
-        {
-            "section": record.section,
-            "starts": record.starts,
-            "numel": record.numel,
-            "scalars": record.scalars,
-            "fields": {
-                k: c and codecs.setdefault(c, len(codecs)) for k, c in record.codecs.items()
-            },
-        }
-        | ({"boxes": _boxes_to_json(record.boxes)} if record.boxes else {})
-        for record in records
-    ]
-    return {"records": described, "codecs": [_codec_to_json(codec) for codec in codecs]}
+    """Describe a file's records for its header."""
+    codecs = dict.fromkeys(codec for record in records for codec in record.codecs.values() if codec)
+    indices = {codec: index for index, codec in enumerate(codecs)}
+
+    def describe(record: Record) -> dict[str, Any]:
+        described = {key: vars(record)[key] for key in ("section", "starts", "numel", "scalars")}
+        described["fields"] = {name: c and indices[c] for name, c in record.codecs.items()}
+        if record.boxes:
+            described["boxes"] = {
+                name: [[[side.start, side.stop] for side in box] for box in boxes]
+                for name, boxes in record.boxes.items()
+            }
+        return described
+
+    return {"records": list(map(describe, records)), "codecs": list(map(_codec_to_json, codecs))}
 
 
 class StoredMoment(ReadOnlyMoment):
@@ -113,62 +96,41 @@ class StoredMoment(ReadOnlyMoment):
         return self.codec.decode_range(fetch, start, stop)
 
 
-@dataclass(eq=False)
 class StoredRecord:
-    file: DataFile
-    starts: dict[str, int]
-    numel: int
-    scalars: dict[str, Any]
-    fields: dict[str, StoredMoment]
-    boxes: dict[str, list[Box]]
+    """A `Record` as a file's header describes it. The fields are read on demand."""
+
+    def __init__(self, file: DataFile, described: dict[str, Any], codecs: Sequence[Codec]) -> None:
+        section, starts, numel = (described[key] for key in ("section", "starts", "numel"))
+        if not all(type(n) is int and 0 <= n <= numel for n in (numel, *starts.values())):
+            raise ValueError(f"the pieces of {list(starts)} lie outside their shard")
+        self.section, self.starts, self.numel = str(section), starts, numel
+        self.scalars: dict[str, Any] = {**values.from_json(described["scalars"])}
+        self.fields: dict[str, StoredMoment] = {}
+        for name, index in described["fields"].items():
+            codec = None if index is None else codecs[index]
+            self.fields[name] = StoredMoment(file, _key(section, starts, name), numel, codec)
+        self.dtypes = {name: moment.dtype for name, moment in self.fields.items()}
+        self.boxes: dict[str, list[Box]] = {
+            name: [tuple(range(start, stop) for start, stop in box) for box in boxes]
+            for name, boxes in described.get("boxes", {}).items()
+        }
 
     @property
     def step(self) -> float:
         return float(self.scalars.get("step") or 0)
 
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {name: moment.dtype for name, moment in self.fields.items()}
 
-
-def stored_records(file: DataFile) -> dict[tuple[str, str], StoredRecord]:
-    """The records of a file, by section and by each tensor that they have a piece of."""
-    found: dict[tuple[str, str], StoredRecord] = {}
+def stored_records(file: DataFile) -> list[StoredRecord]:
     with reading(file.path):
-        codecs = [_codec_from_json(**codec) for codec in file.metadata["codecs"]]
-        for described in file.metadata["records"]:
-            section, starts, numel = (described[key] for key in ("section", "starts", "numel"))
-            if not all(type(n) is int and 0 <= n <= numel for n in (numel, *starts.values())):
-                raise ValueError(f"the pieces of {list(starts)} lie outside their shard")
-            fields = {
-                name: StoredMoment(
-                    file, _key(section, starts, name), numel, None if i is None else codecs[i]
-                )
-                for name, i in described["fields"].items()
-            }
-            scalars = {**values.from_json(described["scalars"])}
-            boxes = _boxes_from_json(described.get("boxes", {}))
-            record = StoredRecord(file, starts, numel, scalars, fields, boxes)
-            found |= {(section, name): record for name in starts}
-    return found
+        codecs = [
+            _codec_from_json(codec["codebook"], codec["block_size"], codec["min_scale"])
+            for codec in file.metadata["codecs"]
+        ]
+        return [StoredRecord(file, described, codecs) for described in file.metadata["records"]]
 
 
 def _key(section: str, starts: Mapping[str, int], field: str) -> str:
     return f"{section}/{next(iter(starts))}/{field}"
-
-
-def _boxes_to_json(boxes: Mapping[str, list[Box]]) -> dict[str, Any]:
-    return {
-        name: [[[side.start, side.stop] for side in box] for box in own]
-        for name, own in boxes.items()
-    }
-
-
-def _boxes_from_json(boxes: Mapping[str, Any]) -> dict[str, list[Box]]:
-    return {
-        name: [tuple(range(start, stop) for start, stop in box) for box in own]
-        for name, own in boxes.items()
-    }
 
 
 def _codec_to_json(codec: Codec) -> dict[str, Any]:

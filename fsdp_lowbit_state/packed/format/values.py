@@ -1,4 +1,4 @@
-"""Everything that is not a shard: settings as JSON, and the user's objects as bytes."""
+"""Serializes settings as JSON, and the user's objects as bytes."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed.format.datafile import DTYPE_NAMES, DTYPES
 
-# NumPy's random state is an array, which `weights_only` reads once it knows these.
+# NumPy's random state is an array, which `weights_only` reads only if these are allowed.
 _NUMPY: list[Any] = [
     numpy.ndarray,
     numpy.dtype,
@@ -24,7 +24,7 @@ _NUMPY: list[Any] = [
 
 
 def to_json(value: Any) -> Any:
-    """Tag what JSON cannot tell apart. Raise ``TypeError`` on what it cannot hold."""
+    """Tag the types that JSON lacks, as docs/format.md lists. Raise ``TypeError`` on others."""
     if type(value) is Tensor:
         return {"tensor": to_json(value.tolist()), "dtype": DTYPE_NAMES[value.dtype]}
     if isinstance(value, float) and not math.isfinite(value):
@@ -37,7 +37,7 @@ def to_json(value: Any) -> Any:
         return [to_json(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    raise TypeError(f"a {type(value).__name__} is no number, string, list, tuple or dict")
+    raise TypeError(f"expected a number, string, list, tuple or dict, not a {type(value).__name__}")
 
 
 def from_json(value: Any) -> Any:
@@ -66,9 +66,8 @@ def to_bytes(key: str, value: Any) -> Tensor:
     if isinstance(value, torch.optim.Optimizer):
         raise CheckpointError(f"{key!r} is an optimizer. Pass it in the list of optimizers.")
     state = value.state_dict() if is_stateful(value) else value
-    if any(
-        hasattr(x, "placements") or hasattr(x, "local_shards") for x in upstream.tree_leaves(state)
-    ):
+    leaves = upstream.tree_leaves(state)
+    if any(hasattr(leaf, "placements") or hasattr(leaf, "local_shards") for leaf in leaves):
         raise CheckpointError(
             f"{key!r} holds sharded tensors, of which only one rank's shards would be saved. Make "
             "it a part of the model, for example with nn.ModuleDict."
@@ -76,8 +75,8 @@ def to_bytes(key: str, value: Any) -> Tensor:
     try:
         data = _serialized(state)
         on_the_host = from_bytes(data)
-        if any(isinstance(x, Tensor) and not x.is_cpu for x in upstream.tree_leaves(state)):
-            data = _serialized(on_the_host)  # or equal values would differ by their GPU's number
+        if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in leaves):
+            data = _serialized(on_the_host)  # without the GPU's index, which differs between ranks
     except Exception as error:
         raise CheckpointError(
             f"{key!r} could not be loaded again without running code. Give it state_dict and "
@@ -93,7 +92,7 @@ def _serialized(state: Any) -> Tensor:
 
 def allowing(*kinds: type) -> safe_globals:
     """Let ``weights_only`` read NumPy's arrays and these classes."""
-    # Leaving the block forgets its classes, so not those that the user has allowed for good.
+    # Skip the classes that the user has allowed, since leaving the block would disallow them.
     return safe_globals([kind for kind in (*_NUMPY, *kinds) if kind not in get_safe_globals()])
 
 

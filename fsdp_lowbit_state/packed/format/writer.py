@@ -11,9 +11,6 @@ from torch import Tensor
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed.format import datafile, manifest, records
-from fsdp_lowbit_state.packed.format.datafile import FileInfo
-from fsdp_lowbit_state.packed.format.manifest import Manifest
-from fsdp_lowbit_state.packed.format.records import Record
 from fsdp_lowbit_state.runtime import threads
 from fsdp_lowbit_state.storage.protocol import Storage, read_bytes
 
@@ -22,35 +19,33 @@ class PlannedFile(NamedTuple):
     """A data file that one rank is about to write."""
 
     name: str
-    records: list[Record]
+    records: list[records.Record]
     objects: Mapping[str, Tensor]
 
-    def write(self, storage: Storage) -> FileInfo:
+    def write(self, storage: Storage) -> datafile.FileInfo:
         arrays = {key: array for record in self.records for key, array in record.arrays.items()}
-        sources = {k: x for record in self.records for k, x in (record.sources or {}).items()}
+        sources = {k: x for record in self.records for k, x in record.sources.items()}
         metadata = records.metadata(self.records)
         return datafile.write(storage, self.name, {**arrays, **self.objects}, metadata, sources)
 
 
 def plan_files(
-    generation: str, rank: int, own: Iterable[Record], objects: Mapping[str, Tensor]
+    generation: str, rank: int, own: Iterable[records.Record], objects: Mapping[str, Tensor]
 ) -> list[PlannedFile]:
     """Divide a rank's records among its files. The first file also gets the objects."""
-    parts = threads.balance_by_size({record: record.nbytes for record in own})
+    sizes = {record: sum(array.nbytes for array in record.arrays.values()) for record in own}
     return [
-        PlannedFile(
-            f"packed-{generation}-{rank}-{index}.safetensors", part, {} if index else objects
-        )
-        for index, part in enumerate(parts)
+        PlannedFile(f"packed-{generation}-{rank}-{n}.safetensors", part, {} if n else objects)
+        for n, part in enumerate(threads.balance_by_size(sizes))
     ]
 
 
 class Transaction:
-    """One save to a folder, as its first rank sees it. Until `commit`, the old checkpoint stands.
+    """Locks a folder for one save, on the first rank. The old checkpoint is valid until `commit`.
 
     Attributes:
-        generation: The part of the new files' names that tells them from those of other saves.
-        previous: The manifest that will be replaced, if there is one and it can be read.
+        generation: A random part of the new files' names, which is unique to this save.
+        previous: The manifest that will be replaced, or None if it is missing or unreadable.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -62,12 +57,12 @@ class Transaction:
                 f"{str(storage.path)!r} has someone else's {manifest.NAME}. Save to another folder."
             )
         with contextlib.ExitStack() as stack:
-            # Two saves to one folder would each take the other's files for leftovers.
+            # Two saves to one folder would each delete the other's files as leftovers.
             stack.enter_context(storage.lock())
             self.previous = self._remove_leftovers()
             self._lock = stack.pop_all()
 
-    def commit(self, new: Manifest) -> None:
+    def commit(self, new: manifest.Manifest) -> None:
         for name in new.file_names():
             if self._storage.stat(name) is None:
                 raise CheckpointError(
@@ -80,23 +75,23 @@ class Transaction:
         _remove_data(self._storage, keep=new.file_names())
 
     def close(self) -> None:
-        """Delete the files of a save that has failed, and let other jobs in."""
+        """Delete the new files unless they were committed, and release the lock."""
         with self._lock:
             if not self._is_committed:
                 self._remove_leftovers()
 
-    def _remove_leftovers(self) -> Manifest | None:
+    def _remove_leftovers(self) -> manifest.Manifest | None:
         """Delete the files that the current manifest does not name, and return that manifest."""
         try:
             current = manifest.read(self._storage) if self._storage.stat(manifest.NAME) else None
-        except CheckpointError:  # so we cannot know which files it needs
+        except CheckpointError:  # an unreadable manifest may need any of the files
             return None
         _remove_data(self._storage, keep=current.file_names() if current else ())
         return current
 
 
 def delete(storage: Storage) -> None:
-    """Delete a checkpoint. Its manifest goes first, so that what is left never looks whole."""
+    """Delete a checkpoint. The manifest goes first, so that a partial deletion is not loadable."""
     storage.delete(manifest.NAME)
     _remove_data(storage, keep=())
 

@@ -1,1 +1,1 @@
-"""The running job's side: what this rank holds, who writes what, and filling live tensors."""
+"""Lists a running job's tensors, assigns their pieces to ranks, and fills them in a load."""

@@ -1,4 +1,4 @@
-"""Fills one live moment or weight from a checkpoint: byte for byte if it can, or else by value."""
+"""Fills live weights and moments: by copying bytes if the formats agree, or else by converting."""
 
 import functools
 import math
@@ -6,72 +6,73 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fsdp_lowbit_state.packed.format import records
 from fsdp_lowbit_state.packed.format.datafile import SLICE_BYTES, as_bytes
-from fsdp_lowbit_state.packed.format.reader import Selection, StoredBox
-from fsdp_lowbit_state.packed.format.records import StoredMoment
+from fsdp_lowbit_state.packed.format.reader import Selection
+from fsdp_lowbit_state.runtime import threads
 from fsdp_lowbit_state.schema import rules
 from fsdp_lowbit_state.schema.algorithms import Kind
-from fsdp_lowbit_state.tensors import layout
-from fsdp_lowbit_state.tensors.layout import Box
-from fsdp_lowbit_state.tensors.moments import (
-    CPU_CHUNK,
-    FiniteMoment,
-    Moment,
-    PlainMoment,
-    QuantizedMoment,
-    Saturated,
-    ValueRange,
-    norm_of,
-    whole_blocks,
-)
+from fsdp_lowbit_state.tensors import layout, moments
+from fsdp_lowbit_state.tensors.moments import CPU_CHUNK, Moment, PlainMoment, norm_of
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 
-class Wanted(NamedTuple):
-    """A box of a saved tensor that belongs in the live shard, from element ``start`` on."""
+class Fill(NamedTuple):
+    """A live weight or moment, and the field of the saved boxes from which to fill it."""
 
-    start: int
-    selection: Selection
+    target: Moment
+    selections: Sequence[Selection]
+    field: str
+    dtype: torch.dtype  # in which the saved values are read
+    kind: Kind = Kind.MOMENT
 
 
-class _Run(NamedTuple):
-    """Elements that follow each other both in a stored moment and in the live one."""
+class _Copy(NamedTuple):
+    """Elements that are consecutive both in a stored moment and in the live moment."""
 
-    source: StoredMoment
+    source: records.StoredMoment
     source_start: int
     start: int
     numel: int
 
-    def leads_to(self, other: "_Run") -> bool:
+    def is_followed_by(self, other: "_Copy") -> bool:
         gaps = (other.source_start - self.source_start, other.start - self.start)
         return other.source is self.source and gaps == (self.numel, self.numel)
 
-    def is_aligned(self, unit: int) -> bool:
-        return self.source_start % unit == self.start % unit == self.numel % unit == 0
+
+def fill_all(fills: Sequence[Fill]) -> dict[tuple[str, str], float]:
+    """Return the largest relative error of each saved tensor, by section and name."""
+    # The copies go first, since a master weight that is converted may be a view of the weights.
+    copies = [_copy_tasks(fill) for fill in fills]
+    threads.run_all([task for tasks in copies for task in tasks], threads.CORES)
+    errors: dict[tuple[str, str], float] = {}
+    for fill, tasks in zip(fills, copies, strict=True):
+        error = 0.0 if tasks else convert(fill)  # one at a time, to bound the memory in use
+        if tasks and isinstance(fill.target, moments.FiniteMoment):
+            fill.target.fill(PlainMoment(fill.target.values))  # replaces any copied infinity
+        for key in ((selection.section, selection.name) for selection in fill.selections):
+            errors[key] = max(errors.get(key, 0), error)
+    return errors
 
 
-def raw_copies(
-    wanted: Sequence[Wanted], field: str, target: Moment
-) -> list[Callable[[], None]] | None:
-    """Tasks that copy the stored bytes, if the shard is made of whole blocks in just its format."""
-    codec, arrays = records.codec_of(target), list(records.arrays_of("", target).values())
+def _copy_tasks(fill: Fill) -> list[Callable[[], None]]:
+    """Tasks that copy the stored bytes. Empty unless they are whole blocks in the live format."""
+    codec, by_key = records.stored_form(fill.target)
+    arrays = list(by_key.values())
     if not arrays or not all(array.is_contiguous() for array in arrays):
-        return None
-    if any(field not in piece.record.fields for _, part in wanted for piece in part.stored):
-        return None
-    runs = _same_shard(wanted, field, target) or _aligned_runs(wanted, field, target)
-    formats = [(run.source.codec, run.source.dtype) for run in runs]
-    if not runs or any(found != (codec, arrays[-1].dtype) for found in formats):
-        return None
+        return []
+    if any(fill.field not in box.record.fields for part in fill.selections for box in part.stored):
+        return []
+    copies = _whole_record(fill) or _aligned_copies(fill, codec.alignment if codec else 1)
+    if any((copy.source.codec, copy.source.dtype) != (codec, arrays[-1].dtype) for copy in copies):
+        return []
 
     def locate(start: int, numel: int) -> Sequence[slice]:
         return codec.locate(start, start + numel) if codec else [slice(start, start + numel)]
 
     tasks: list[Callable[[], None]] = []
-    for source, source_start, start, numel in runs:
+    for source, source_start, start, numel in copies:
         places = (source.arrays, arrays, locate(source_start, numel), locate(start, numel))
         for key, array, stored_part, live_part in zip(*places, strict=True):
             at, size = stored_part.start * array.itemsize, array.itemsize
@@ -80,75 +81,68 @@ def raw_copies(
                 functools.partial(source.file.read_into, key, at + n, out[n : n + SLICE_BYTES])
                 for n in range(0, len(out), SLICE_BYTES)
             ]
-    return (
-        [functools.partial(_then_saturate, tasks, target)]
-        if isinstance(target, FiniteMoment)
-        else tasks
+    return tasks
+
+
+def _whole_record(fill: Fill) -> list[_Copy]:
+    """Copy a record of exactly this shard, including FSDP1's padding and a short last block."""
+    record = fill.selections[0].stored[0].record
+    is_same_shard = (
+        all(part.stored == [(part.box, record, part.target_start)] for part in fill.selections)
+        and record.starts.keys() == {part.name for part in fill.selections}
+        and record.numel == fill.target.shape.numel()
     )
+    return [_Copy(record.fields[fill.field], 0, 0, record.numel)] if is_same_shard else []
 
 
-def _then_saturate(copies: Sequence[Callable[[], None]], target: FiniteMoment) -> None:
-    for copy in copies:
-        copy()
-    target.fill(PlainMoment(target.values))
-
-
-def _same_shard(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
-    """One record that holds just this shard, with FSDP1's padding and a short last block."""
-    record = wanted[0].selection.stored[0].record
-    is_same = (
-        all(part.stored == [StoredBox(part.box, record, start)] for start, part in wanted)
-        and record.starts.keys() == {part.name for _, part in wanted}
-        and record.numel == target.shape.numel()
-    )
-    return [_Run(record.fields[field], 0, 0, record.numel)] if is_same else []
-
-
-def _aligned_runs(wanted: Sequence[Wanted], field: str, target: Moment) -> list[_Run]:
-    """Runs that fill the shard and cut no block, as doubling or halving the ranks mostly gives."""
-    runs: list[_Run] = []
-    for start, part in wanted:
-        for piece in part.stored:
-            box = layout.intersection(piece.box, part.box)
-            (first, last), (at, end) = (layout.span(box, own) for own in (piece.box, part.box))
+def _aligned_copies(fill: Fill, alignment: int) -> list[_Copy]:
+    """Copies that fill the shard and split no block. Doubling or halving the ranks gives these."""
+    copies: list[_Copy] = []
+    for selection in fill.selections:
+        for stored_box, record, stored_start in selection.stored:
+            box = layout.intersection(stored_box, selection.box)
+            (first, last), (at, end) = layout.span(box, stored_box), layout.span(box, selection.box)
             if not last - first == end - at == layout.numel(box) - 1:
                 return []
-            run = _Run(piece.record.fields[field], piece.start + first, start + at, end - at + 1)
+            starts = (stored_start + first, selection.target_start + at)
+            copy = _Copy(record.fields[fill.field], *starts, layout.numel(box))
             # FSDP1's shard of a tensor is up to three boxes, which may meet within a block.
-            if runs and runs[-1].leads_to(run):
-                before = runs.pop()
-                run = before._replace(numel=before.numel + run.numel)
-            runs.append(run)
-    unit = codec.alignment if (codec := records.codec_of(target)) else 1
-    is_aligned = all(run.is_aligned(unit) for run in runs)
-    return runs if is_aligned and sum(run.numel for run in runs) == target.shape.numel() else []
+            if copies and copies[-1].is_followed_by(copy):
+                copies[-1] = copies[-1]._replace(numel=copies[-1].numel + copy.numel)
+            else:
+                copies.append(copy)
+    is_aligned = all(n % alignment == 0 for _, *positions in copies for n in positions)
+    is_complete = sum(copy.numel for copy in copies) == fill.target.shape.numel()
+    return copies if is_aligned and is_complete else []
 
 
-def convert(
-    wanted: Sequence[Wanted], field: str, kind: Kind, target: Moment, dtype: torch.dtype
-) -> float:
-    """Put the values together in ``dtype``, a chunk at a time, and return the relative error."""
+def convert(fill: Fill) -> float:
+    """Decode and re-encode the saved values, a chunk at a time. Return the relative error."""
+    target, selections, field, dtype, kind = fill
     error, norm, keep_positive = 0.0, 0.0, kind is Kind.SECOND_MOMENT
-    tensors = [(at, selection.box, selection.tensor(field, dtype)) for at, selection in wanted]
+    tensors = [selection.tensor(field, dtype) for selection in selections]
     for start, part in _parts(target):
-        values = _assemble(tensors, start, start + part.shape.numel(), dtype)
+        values = torch.zeros(part.shape.numel(), dtype=dtype, device="cpu")  # padding stays zero
+        for selection, tensor in zip(selections, tensors, strict=True):
+            _read_range(tensor, selection.box, start - selection.target_start, values)
         if type(part) is PlainMoment and part.values.dtype == dtype:
             part.values.copy_(values.view(part.shape))
             continue
-        # A moment that could not be cut stays on the host, and visits the device in chunks.
+        # A moment that cannot be split stays on the host, and is sent to the device in chunks.
         source: Moment = PlainMoment(values if part is target else values.to(part.device))
         # The error is measured without infinity, which only second moments and weights may hold.
-        finite = Saturated(source) if keep_positive else source
+        finite = moments.Saturated(source) if keep_positive else source
         for _, chunk in finite.chunks(source.device):
             size = norm_of(chunk)
             if not size < math.inf:
                 if field != records.VALUES:  # a weight may well be a mask of infinities
-                    with rules.naming_parameter(*wanted[0].selection[:2]):
-                        rules.enforce(rules.check_values(field, kind, ValueRange.of([chunk])))
+                    with rules.naming_parameter(selections[0].name, selections[0].shape):
+                        found = moments.ValueRange.of([chunk])
+                        rules.enforce(rules.check_values(field, kind, found))
                 size = norm_of(chunk.nan_to_num(0, 0, 0))
             norm += size**2
         part.fill(source, keep_positive=keep_positive)
-        filled = Saturated(part) if keep_positive else part
+        filled = moments.Saturated(part) if keep_positive else part
         for at, chunk in finite.chunks(part.device):
             change = filled.read(at, at + len(chunk)).to(part.device, dtype) - chunk.to(part.device)
             error += norm_of(change.nan_to_num_(0, math.inf, math.inf)) ** 2
@@ -156,31 +150,26 @@ def convert(
 
 
 def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:
-    """Cut a moment into runs that can be filled on their own. Any other kind stays whole."""
+    """Split a moment into parts that can be filled separately, if its type allows that."""
     numel = target.shape.numel()
     if isinstance(target, PlainMoment) and target.values.is_contiguous():
         for start in range(0, numel, CPU_CHUNK):
             yield start, type(target)(target.values.detach().view(-1)[start : start + CPU_CHUNK])
-    elif isinstance(target, QuantizedMoment) and target.codes.is_contiguous():
+    elif isinstance(target, moments.QuantizedMoment) and target.codes.is_contiguous():
         codec = target.codec
-        size = whole_blocks(CPU_CHUNK, codec)
+        size = moments.whole_blocks(CPU_CHUNK, codec)
         for start in range(0, numel, size):
-            code_bytes, blocks = codec.locate(start, stop := min(start + size, numel))
+            stop = min(start + size, numel)
+            code_bytes, blocks = codec.locate(start, stop)
             codes, scales = target.codes.view(-1)[code_bytes], target.scales[blocks]
-            yield start, QuantizedMoment(codes, scales, codec, [stop - start])
+            yield start, moments.QuantizedMoment(codes, scales, codec, [stop - start])
     else:
         yield 0, target
 
 
-def _assemble(
-    tensors: Sequence[tuple[int, Box, SavedTensor]], start: int, stop: int, dtype: torch.dtype
-) -> Tensor:
-    """Read a range of a shard, which has each tensor's box at the given element."""
-    values = torch.zeros(stop - start, dtype=dtype, device="cpu")  # FSDP1's padding stays zero
-    for offset, box, tensor in tensors:
-        at = max(offset - start, 0)
-        for part in layout.part_of(box, start - offset, stop - offset):
-            tensor.read_box(
-                part, values[at : (at := at + layout.numel(part))].view(layout.sizes(part))
-            )
-    return values
+def _read_range(tensor: SavedTensor, box: layout.Box, start: int, out: torch.Tensor) -> None:
+    """Set ``out[i]`` to element ``start + i`` of a box, wherever the box has such an element."""
+    at = max(-start, 0)
+    for part in layout.part_of(box, start, start + len(out)):
+        tensor.read_box(part, out[at : at + layout.numel(part)].view(layout.sizes(part)))
+        at += layout.numel(part)

@@ -1,7 +1,7 @@
 """Finds the hooks and overrides by which a model takes part in its own saving and loading."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -9,41 +9,36 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardedStateDictCon
 
 from fsdp_lowbit_state.optimizer.parameters import name_of_key
 
-# Theirs only gather, shard, rename or read older files, which a packed checkpoint does not need.
-_WRAPPERS = ("torch.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+# Hooks of these libraries only gather, shard, rename or read old files, so they can be skipped.
+_LIBRARIES = ("torch.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 
 def on_save(module: nn.Module) -> bool:
-    """Whether the user's code takes part in this module's own share of ``state_dict``."""
+    """Whether the user has hooked or overridden ``state_dict`` of this very module."""
     hooks = (*module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values())
     return _any_user_code([type(module).state_dict, *hooks])
 
 
 def on_load(module: nn.Module) -> bool:
-    """The same for ``load_state_dict``."""
-    return _any_user_code(
-        [
-            type(module).load_state_dict,
-            type(module)._load_from_state_dict,
-            *module._load_state_dict_pre_hooks.values(),
-            *module._load_state_dict_post_hooks.values(),
-        ]
-    )
+    """Whether the user has hooked or overridden ``load_state_dict`` of this very module."""
+    before, after = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    methods = (type(module).load_state_dict, type(module)._load_from_state_dict)
+    return _any_user_code([*methods, *before.values(), *after.values()])
 
 
 def _any_user_code(functions: Iterable[Any]) -> bool:
     for function in functions:
         function = getattr(function, "hook", function)  # inside torch's `_WrappedHook`
         function = getattr(function, "func", function)  # inside a `functools.partial`
-        if not (getattr(function, "__module__", None) or "").startswith(_WRAPPERS):
+        if not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES):
             return True
     return False
 
 
 def fsdp1_scopes(model: nn.Module, flattened: Iterable[str]) -> dict[str, nn.Module]:
-    """The modules, by prefix, whose state dicts run all of the user's hooks in an FSDP1 model.
+    """The outermost modules with the user's hooks in an FSDP1 model, by their prefix.
 
-    That is the whole model if a module with hooks has flattened parameters, which must be gathered.
+    If any of them has flattened parameters, return the whole model, since only it can gather them.
     """
     scopes: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
@@ -55,12 +50,9 @@ def fsdp1_scopes(model: nn.Module, flattened: Iterable[str]) -> dict[str, nn.Mod
     return {"": model} if is_sharded else scopes
 
 
-@contextlib.contextmanager
-def sharded_state_dicts(module: nn.Module) -> Iterator[None]:
+def sharded_state_dicts(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
     """Have FSDP1 gather one unit at a time, and keep only this rank's shards, on the host."""
     if not FullyShardedDataParallel.fsdp_modules(module):
-        yield
-        return
-    config = ShardedStateDictConfig(offload_to_cpu=True)
-    with FullyShardedDataParallel.state_dict_type(module, StateDictType.SHARDED_STATE_DICT, config):
-        yield
+        return contextlib.nullcontext()
+    kind, config = StateDictType.SHARDED_STATE_DICT, ShardedStateDictConfig(offload_to_cpu=True)
+    return FullyShardedDataParallel.state_dict_type(module, kind, config)

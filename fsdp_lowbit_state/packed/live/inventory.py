@@ -1,8 +1,7 @@
-"""Lists what this rank holds of a model, and gives its modules their state back after a load."""
+"""Lists what this rank holds of a model, and restores its modules' own state after a load."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -15,42 +14,54 @@ from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
 from fsdp_lowbit_state.optimizer import history
 from fsdp_lowbit_state.optimizer.parameters import name_of_key
 from fsdp_lowbit_state.packed.live import hooks
-from fsdp_lowbit_state.packed.live.shards import Ranks, Shard, of_flat_parameter, of_tensor
+from fsdp_lowbit_state.packed.live.shards import RankMap, Shard, of_flat_parameter, of_tensor
 from fsdp_lowbit_state.schema import names
-from fsdp_lowbit_state.schema.names import NameIndex
-
-
-class Scales(NamedTuple):
-    """What decodes a 4-bit weight of bitsandbytes."""
-
-    absmax: Shard
-    fixed: list[Shard]  # what the layer saves a copy of, and cannot load
 
 
 class _StateDict(NamedTuple):
-    """Entries of a module's state dict, which a load may have to hand back to it."""
+    """Entries of a module's state dict, which a load may have to pass to ``load_state_dict``."""
 
     module: nn.Module
     entries: dict[str, Any]
-    name_of: dict[str, str]
+    name_of: dict[str, str]  # each key's name in the checkpoint
 
 
-@dataclass
 class Inventory:
-    shards: dict[Tensor, Shard] = field(default_factory=dict)  # by what the modules hold
-    aliases: dict[str, str] = field(default_factory=dict)  # further names of tied tensors
-    objects: dict[str, Any] = field(default_factory=dict)  # the modules' extra state
-    live: set[Tensor] = field(default_factory=set)  # the parameters and buffers themselves
-    unlisted: dict[Tensor, Shard] = field(default_factory=dict)  # parameters that hooks replace
-    scales: dict[Shard, Scales] = field(default_factory=dict)  # by the shard that has the codes
-    optional: set[str] = field(default_factory=set)  # names that release 0.2.0 did not save
-    state_dicts: list[_StateDict] = field(default_factory=list)
-    fsdp1_state_dicts: list[_StateDict] = field(default_factory=list)  # without the parameters
-    fsdp1_hooked: list[_StateDict] = field(default_factory=list)  # with only what hooks add
+    """The models' tensors and extra state. Only an FSDP1 model with hooks needs to communicate."""
 
-    def add(
-        self, model: nn.Module, entries: Mapping[str, Any], ranks: Ranks, prefix: str = ""
-    ) -> dict[str, str]:
+    @torch.no_grad()
+    def __init__(self, models: Sequence[nn.Module], ranks: RankMap) -> None:
+        self.shards: dict[Tensor, Shard] = {}  # by the tensor in the state dict
+        self.unlisted: dict[Tensor, Shard] = {}  # the parameters that hooks remove from it
+        self.live: set[Tensor] = set()  # the parameters and buffers, unlike tensors that hooks make
+        self.aliases: dict[str, str] = {}  # the other names of tied tensors
+        self.objects: dict[str, Any] = {}  # the modules' extra state
+        self.optional: set[str] = set()  # names that release 0.2.0 did not save
+        self.quant_states: dict[
+            Shard, dict[str, Shard]
+        ] = {}  # by the 4-bit weight that they decode
+        self._ranks = ranks
+        self._state_dicts: list[_StateDict] = []
+        self._fsdp1_state_dicts: list[_StateDict] = []  # without the parameters
+        self._fsdp1_hook_entries: list[_StateDict] = []  # with only the entries that hooks add
+
+        for model in models:
+            if FullyShardedDataParallel.fsdp_modules(model):
+                self._add_fsdp1(model)
+            else:
+                entries = model.state_dict(keep_vars=True)
+                self._state_dicts.append(_StateDict(model, entries, self._add(model, entries)))
+                for key, param in model.named_parameters():
+                    if param not in self.shards:
+                        self.unlisted[param] = of_tensor(name_of_key(model, key), param, ranks)
+            self.live.update(model.parameters(), model.buffers())
+            self._add_quant_states(model)
+
+        counts = Counter(part.name for shard in self.shards.values() for part in shard.segments)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise CheckpointError(f"Two tensors are called {repeated[0]!r}. Rename one of them.")
+
+    def _add(self, model: nn.Module, entries: dict[str, Any], prefix: str = "") -> dict[str, str]:
         """Add entries of a state dict, and return the name of each key."""
         name_of = {key: name_of_key(model, prefix + key) for key in entries}
         for key, value in entries.items():
@@ -58,13 +69,68 @@ class Inventory:
             if not isinstance(value, Tensor) or key.endswith(names.EXTRA_STATE):
                 self.objects[name] = value
             elif value not in self.shards:
-                self.shards[value] = of_tensor(name, value, ranks)
-            elif name != (first := self.shards[value].segments[0].name):
-                self.aliases[name] = first
+                self.shards[value] = of_tensor(name, value, self._ranks)
+            elif name != self.shards[value].name:
+                self.aliases[name] = self.shards[value].name
         return name_of
 
+    def _add_quant_states(self, model: nn.Module) -> None:
+        """Add the scales of bitsandbytes' 4-bit layers, which a sharded state dict lacks."""
+        by_name: dict[str, Shard] = {}
+        for path, layer in model.named_modules():
+            if type(vars(layer).get("quant_state")).__name__ != "QuantState":
+                continue
+            weight: Any = getattr(layer, "weight", None)
+            if (codes := self.shards.get(weight)) is None:
+                continue
+            by_name = by_name or {shard.name: shard for shard in self.shards.values()}
+            state = getattr(weight, "quant_state", None) or layer.quant_state
+            self.quant_states[codes] = {}
+            for key, value in state.as_dict(packed=True).items():
+                shard = by_name.get(name_of_key(model, f"{path}.weight.{key}".lstrip(".")))
+                if shard is None:
+                    name = f"{codes.name}.{key}"
+                    shard = self.shards.setdefault(value, of_tensor(name, value, self._ranks))
+                    self.optional.add(name)
+                self.quant_states[codes][key] = shard
+
+    def _add_fsdp1(self, model: nn.Module) -> None:
+        """Add the flat parameters and the other entries of the state dict, without gathering."""
+        units: dict[Any, list[str]] = {}
+        for name, unit in upstream.fsdp1_units(model).items():
+            units.setdefault(unit.handle, []).append(name)
+        for handle, unit_names in units.items():
+            self.shards.update(of_flat_parameter(handle, unit_names, self._ranks))
+            prefix = unit_names[0].removesuffix(handle.flat_param._fqns[0])
+            for tie in handle.flat_param._shared_param_infos:
+                alias = _fsdp1_name(prefix, tie.module_name, tie.param_name)
+                self.aliases[alias] = _fsdp1_name(prefix, tie.prim_module_name, tie.prim_param_name)
+
+        entries: dict[str, Any] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            if not isinstance(module, FullyShardedDataParallel):
+                module._save_to_state_dict(entries, f"{path}." if path else "", keep_vars=True)
+        entries = {key: x for key, x in entries.items() if not hasattr(x, "_fsdp_flattened")}
+        self._fsdp1_state_dicts.append(_StateDict(model, entries, self._add(model, entries)))
+
+        flattened = [name for unit_names in units.values() for name in unit_names]
+        for prefix, module in hooks.fsdp1_scopes(model, flattened).items():
+            added = {}
+            if any(map(hooks.on_save, module.modules())):
+                known = names.NameIndex([*flattened, *self.aliases, *entries])
+                with hooks.sharded_state_dicts(module):
+                    added = {
+                        key: value
+                        for key, value in module.state_dict().items()
+                        if prefix + key not in known
+                        and not (isinstance(value, DTensor) or hasattr(value, "local_shards"))
+                    }
+            name_of = self._add(model, added, prefix)
+            self.optional.update(name_of.values())
+            self._fsdp1_hook_entries.append(_StateDict(module, added, name_of))
+
     def restore_module_state(self, objects: Mapping[str, Any], loaded: Container[Shard]) -> None:
-        """Give the modules their extra state and what their hooks had made, and run load hooks."""
+        """Give the modules their extra state and the tensors of their hooks, and run load hooks."""
 
         def restored(state_dict: _StateDict) -> dict[str, Any]:
             _, entries, name_of = state_dict
@@ -74,136 +140,37 @@ class Inventory:
             vars(found).update(getattr(entries, "__dict__", {}))  # the modules' versions
             return found
 
-        for state_dict in self.state_dicts:
+        for state_dict in self._state_dicts:
             model, found = state_dict.module, restored(state_dict)
             is_live = all(isinstance(x, Tensor) and x in self.live for x in found.values())
             if not is_live or any(map(hooks.on_load, model.modules())):
                 ignored = getattr(model.load_state_dict(found, strict=False), "unexpected_keys", ())
-                _require_unchanged(model, {key: found[key] for key in found.keys() & ignored})
-        for model, _, name_of in self.fsdp1_state_dicts:
+                # A module may save a tensor that it cannot load. That tensor must not have changed.
+                current = model.state_dict() if found.keys() & ignored else {}
+                for key in sorted(found.keys() & ignored):
+                    if isinstance(found[key], Tensor) and not torch.equal(current[key], found[key]):
+                        raise unloadable_error(key)
+        for model, _, name_of in self._fsdp1_state_dicts:
             for key, name in name_of.items():
                 if name in objects:
                     model.get_submodule(key.rpartition(".")[0]).set_extra_state(objects[name])
-        for state_dict in self.fsdp1_hooked:
-            with hooks.sharded_state_dicts(module := state_dict.module):
-                (entries := module.state_dict()).update(restored(state_dict))
-                module.load_state_dict(entries, strict=False)
+        for state_dict in self._fsdp1_hook_entries:
+            with hooks.sharded_state_dicts(state_dict.module):
+                entries = state_dict.module.state_dict()
+                entries.update(restored(state_dict))
+                state_dict.module.load_state_dict(entries, strict=False)
 
     def mark_trained(self, shards: Iterable[Shard]) -> None:
         chosen = set(shards)
         history.mark_trained(tensor for tensor, shard in self.shards.items() if shard in chosen)
 
-    def synchronize(self) -> None:
-        """Finish the work that is queued, since other threads will use other streams."""
-        for device in {shard.tensor.device for shard in self.shards.values()}:
-            if device.type not in ("cpu", "meta"):
-                torch.accelerator.synchronize(device)
+
+def unloadable_error(name: str) -> InvalidStateError:
+    return InvalidStateError(
+        f"The model cannot load {name!r}, and its current value differs from the saved value. "
+        "Build the model from the base weights that it was saved with."
+    )
 
 
-def _require_unchanged(model: nn.Module, ignored: Mapping[str, Tensor]) -> None:
-    """A module may save a tensor that it cannot load."""
-    own = model.state_dict() if ignored else {}
-    tensors = {key: saved for key, saved in ignored.items() if isinstance(saved, Tensor)}
-    if changed := sorted(key for key, saved in tensors.items() if not torch.equal(own[key], saved)):
-        raise InvalidStateError(
-            f"The model cannot load {changed[0]!r}, and its own differs from the saved one. Build "
-            "it from the base weights that it was saved with."
-        )
-
-
-@torch.no_grad()
-def take_inventory(models: Sequence[nn.Module], group_ranks: Sequence[int]) -> Inventory:
-    """List the models' tensors. Only an FSDP1 model with state-dict hooks has to communicate.
-
-    Args:
-        group_ranks: The global rank of each rank that takes part in the checkpoint.
-    """
-    inventory, ranks = Inventory(), Ranks(group_ranks)
-    for model in models:
-        if FullyShardedDataParallel.fsdp_modules(model):
-            _take_fsdp1(model, inventory, ranks)
-        else:
-            entries = model.state_dict(keep_vars=True)
-            name_of = inventory.add(model, entries, ranks)
-            inventory.state_dicts.append(_StateDict(model, entries, name_of))
-            for key, param in model.named_parameters():
-                if param not in inventory.shards:
-                    inventory.unlisted[param] = of_tensor(name_of_key(model, key), param, ranks)
-        inventory.live.update(model.parameters(), model.buffers())
-        _take_scales(model, inventory, ranks)
-
-    seen: set[str] = set()
-    for name, *_ in (segment for shard in inventory.shards.values() for segment in shard.segments):
-        if name in seen:
-            raise CheckpointError(f"Two tensors are called {name!r}. Give the parts other names.")
-        seen.add(name)
-    return inventory
-
-
-def _take_scales(model: nn.Module, inventory: Inventory, ranks: Ranks) -> None:
-    """Find the scales of bitsandbytes' 4-bit layers, which their state dicts lack once sharded."""
-    layers = [
-        (path, module)
-        for path, module in model.named_modules()
-        if type(vars(module).get("quant_state")).__name__ == "QuantState"
-    ]
-    if not layers:
-        return
-    by_name = {shard.segments[0].name: shard for shard in inventory.shards.values()}
-    for path, layer in layers:
-        weight: Any = getattr(layer, "weight", None)
-        if (codes := inventory.shards.get(weight)) is None:
-            continue
-        state = getattr(weight, "quant_state", None) or layer.quant_state
-        prefix, shards = f"{path}.weight.".lstrip("."), {}
-        for key, value in state.as_dict(packed=True).items():
-            if (shard := by_name.get(name_of_key(model, prefix + key))) is None:
-                name = f"{codes.segments[0].name}.{key}"
-                shard = inventory.shards.setdefault(value, of_tensor(name, value, ranks))
-                inventory.optional.add(name)
-            shards[key] = shard
-        fixed = [shard for key, shard in shards.items() if not key.endswith("absmax")]
-        inventory.scales[codes] = Scales(shards["absmax"], fixed)
-
-
-def _take_fsdp1(model: nn.Module, inventory: Inventory, ranks: Ranks) -> None:
-    """Add the flat parameters and the other entries of the state dict, with no gather."""
-    units: dict[Any, list[str]] = {}
-    for name, unit in upstream.fsdp1_units(model).items():
-        units.setdefault(unit.handle, []).append(name)
-    for handle, unit_names in units.items():
-        inventory.shards.update(of_flat_parameter(handle, unit_names, ranks))
-        prefix = unit_names[0].removesuffix(handle.flat_param._fqns[0])
-        for tie in handle.flat_param._shared_param_infos:
-            alias, first = (
-                names.without_inner_wrappers(prefix + ".".join(filter(None, path)))
-                for path in (
-                    (tie.module_name, tie.param_name),
-                    (tie.prim_module_name, tie.prim_param_name),
-                )
-            )
-            inventory.aliases[alias] = first
-
-    entries: dict[str, Any] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        if not isinstance(module, FullyShardedDataParallel):
-            module._save_to_state_dict(entries, f"{path}." if path else "", keep_vars=True)
-    entries = {key: x for key, x in entries.items() if not hasattr(x, "_fsdp_flattened")}
-    name_of = inventory.add(model, entries, ranks)
-    inventory.fsdp1_state_dicts.append(_StateDict(model, entries, name_of))
-
-    flattened = [name for unit_names in units.values() for name in unit_names]
-    for prefix, module in hooks.fsdp1_scopes(model, flattened).items():
-        added = {}
-        if any(map(hooks.on_save, module.modules())):
-            known = NameIndex([*flattened, *inventory.aliases, *entries])
-            with hooks.sharded_state_dicts(module):
-                added = {
-                    key: value
-                    for key, value in module.state_dict().items()
-                    if prefix + key not in known
-                    and not (isinstance(value, DTensor) or hasattr(value, "local_shards"))
-                }
-        name_of = inventory.add(model, added, ranks, prefix)
-        inventory.optional.update(name_of.values())
-        inventory.fsdp1_hooked.append(_StateDict(module, added, name_of))
+def _fsdp1_name(prefix: str, module: str, param: str) -> str:
+    return names.without_inner_wrappers(prefix + (f"{module}.{param}" if module else param))

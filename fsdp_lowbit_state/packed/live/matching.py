@@ -7,250 +7,230 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import saved_state
-from fsdp_lowbit_state.optimizer.parameters import is_flat
-from fsdp_lowbit_state.packed.format import manifest, values
-from fsdp_lowbit_state.packed.format.datafile import as_bytes
-from fsdp_lowbit_state.packed.format.manifest import MODEL, Group, full_name
-from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection, leading_record
-from fsdp_lowbit_state.packed.format.records import VALUES, StoredRecord
+from fsdp_lowbit_state.optimizer import parameters, saved_state
+from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
+from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
+from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
+from fsdp_lowbit_state.packed.live import inventory, optimizers, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
-from fsdp_lowbit_state.packed.live.filling import Wanted
-from fsdp_lowbit_state.packed.live.inventory import Inventory
-from fsdp_lowbit_state.packed.live.optimizers import OptimizerShard
-from fsdp_lowbit_state.packed.live.shards import Shard
-from fsdp_lowbit_state.schema import param_groups, rules
-from fsdp_lowbit_state.schema.names import NameIndex
+from fsdp_lowbit_state.schema import names, param_groups, rules
 from fsdp_lowbit_state.tensors import layout
-from fsdp_lowbit_state.tensors.layout import Box
+
+_ADVICE = {
+    MODEL: "Check that this is the same model, and pass the weights= argument of the save.",
+    "optimizer": "Give the optimizer the parameters that it had at the save, or pass no optimizer.",
+    "extra": "Leave it out of extra, or use the key that it was saved under.",
+    "per_rank": "Leave it out of per_rank, or use the key that it was saved under.",
+}
+_FSDP1_ADVICE = "Under FSDP1, load this checkpoint with use_orig_params=True."
 
 
-class Matcher:
-    """Raises `InvalidStateError` on whatever does not fit.
+class LoadPlan:
+    """Where each value that this rank loads is stored. Raises `InvalidStateError` on a mismatch.
 
     Args:
-        saved_rank: Whose versions to take of what differed between the ranks, if not the first's.
+        own_versions: Whether to load this rank's own version of values that differed between
+            replicas, rather than the first replica's. See Note [Replicas that differ].
 
     Attributes:
-        claimed: The saved tensors that have been matched, by section and name.
+        matched: The section and name of each saved tensor that this rank has a place for.
+        states: Each optimizer shard, its selections, and the record that has its scalars.
+        skipped: The keys of ``per_rank``, if they were saved on another number of ranks.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, inventory: Inventory, saved_rank: int | None
+        self, checkpoint: Checkpoint, args: Arguments, adapters: list[Adapter], own_versions: bool
     ) -> None:
-        self._checkpoint, self._manifest = checkpoint, checkpoint.manifest
-        self._saved_rank, self._lacks_own_version = saved_rank, saved_rank is None
-        shards = (*inventory.shards.values(), *inventory.unlisted.values())
-        live_names = [segment.name for shard in shards for segment in shard.segments]
-        self._saved_names = {
-            (section, live): saved
-            for section, entries in self._manifest.sections.items()
-            for live, saved in NameIndex(entries, self._manifest.aliases).match(live_names).items()
-        }
+        self._checkpoint, self._saved, self._args = checkpoint, checkpoint.manifest, args
+        self._own_versions, self._lacks_own_version = own_versions, not own_versions
         self._own_groups = {
             (group.optimizer, group.position): group
-            for group, runs in zip(self._manifest.groups, self._manifest.group_ranks, strict=False)
-            if saved_rank is not None and any(saved_rank in run for run in runs)
+            for group, ranges in zip(self._saved.groups, self._saved.group_ranks, strict=False)
+            if own_versions and any(args.rank in ranks for ranks in ranges)
         }
-        self.claimed: set[tuple[str, str]] = set()
+        live_shards = (*args.inventory.shards.values(), *args.inventory.unlisted.values())
+        live_names = [segment.name for shard in live_shards for segment in shard.segments]
+        self._saved_names = {
+            (section, live): saved
+            for section, infos in self._saved.sections.items()
+            for live, saved in names.NameIndex(infos, self._saved.aliases).match(live_names).items()
+        }
+        self.matched: set[tuple[str, str]] = set()
+        self.weights = self._match_weights()
+        items = list(optimizers.optimizer_shards(adapters, args.inventory))
+        for item in items:
+            self._match_by_order(item, adapters.index(item.adapter))
+        self.states = [(item, *self._match_state(item)) for item in items]
+        self.settings = self._match_settings(adapters, items)
+        self.objects: dict[str, dict[str, Any]] = {kind: {} for kind in args.objects}
+        self.skipped: list[str] = []
+        self._read_objects()
 
     def has_own_versions(self) -> bool:
-        """Whether this rank holds just what it held of the tensors that differed between ranks."""
-        if self._saved_rank is None or self._lacks_own_version:
-            return False
-        if not self._manifest.differing:
-            return True
-        sections = {section for section, _ in self.claimed}
-        held = self._checkpoint.records(self._saved_rank, "its own versions")
-        return self.claimed.issuperset(
-            key for key, record in held.items() if record.boxes and key[0] in sections
+        """Whether this rank holds the same boxes of the differing tensors as it did at the save."""
+        if self._lacks_own_version or not self._saved.differing:
+            return not self._lacks_own_version
+        sections = {section for section, _ in self.matched}
+        own_records = self._checkpoint.records(self._args.rank, "this rank's versions")
+        return self.matched.issuperset(
+            key for key, record in own_records.items() if record.boxes and key[0] in sections
         )
 
-    def weights(self, state: Arguments) -> dict[Shard, list[Wanted]]:
-        """The model's tensors that are to be loaded, with their pieces."""
-        inventory, asked_for, found = state.inventory, set(state.weights), {}
-        entries = self._manifest.sections.get(MODEL, {})
-        for shard in inventory.shards.values():
-            saved_names = [self._saved_name(MODEL, part.name) for part in shard.segments]
-            # It may have been frozen since the save, or before it.
-            was_trained = any(entries[name].is_trained for name in saved_names if name)
-            if shard not in asked_for and not (was_trained and state.which_weights == "trainable"):
-                self.claimed.update((MODEL, name) for name in saved_names if name)
-            elif any(saved_names) or shard.segments[0].name not in inventory.optional:
-                found[shard] = self.shard(MODEL, shard)
+    def _match_weights(self) -> dict[shards.Shard, list[Selection]]:
+        args, requested, found = self._args, set(self._args.weights), {}
+        for shard in args.inventory.shards.values():
+            saved_names = self._saved_names_of(MODEL, shard)
+            # A parameter that was trained before the save is loaded even if it is frozen now.
+            was_trained = any(self._saved.sections[MODEL][name].is_trained for name in saved_names)
+            if shard not in requested and not (was_trained and args.trainable_only):
+                self.matched.update((MODEL, name) for name in saved_names)
+            elif saved_names or shard.name not in args.inventory.optional:
+                found[shard] = self._match_shard(MODEL, shard)
 
-        for codes, scales in inventory.scales.items():
-            # Without its scales, a weight is right only over the base that it was saved from.
-            fixed = scales.fixed if scales.absmax in found else [codes]
-            for shard in found.keys() & fixed:
-                _require_equal(shard, found[shard])
+        for codes, quant_state in args.inventory.quant_states.items():
+            # A layer can load only its absmax. Without a saved absmax, not even the codes can load.
+            fixed = [shard for key, shard in quant_state.items() if not key.endswith("absmax")]
+            for shard in found.keys() & (fixed if quant_state["absmax"] in found else [codes]):
+                _require_equal(shard.tensor.reshape(-1), found[shard])
         return found
 
-    def shard(self, section: str, shard: Shard) -> list[Wanted]:
-        wanted = []
+    def _match_shard(self, section: str, shard: shards.Shard) -> list[Selection]:
+        selections = []
         for segment in shard.segments:
-            if (name := self._saved_name(section, segment.name)) is None:
-                raise InvalidStateError(
-                    f"The checkpoint has no {segment.name!r} in the {section}. {_advice(section)}"
-                )
-            if (shape := self._manifest.sections[section][name].shape) != segment.shape:
+            if (name := self._saved_names.get((section, segment.name))) is None:
+                raise _missing_error(segment.name, section, _ADVICE[section.partition(".")[0]])
+            if (shape := self._saved.sections[section][name].shape) != segment.shape:
                 if shape == manifest.NO_SHAPE:
-                    raise InvalidStateError(
-                        f"It has neither state nor a shape for {name!r}, so under FSDP1 it needs "
-                        "use_orig_params=True."
-                    )
-                hint = " If a buffer gets its shape in the first forward pass, run one before."
+                    raise InvalidStateError(f"{name!r} has no saved shape. {_FSDP1_ADVICE}")
+                hint = " If a buffer gets its shape in the first forward pass, run that pass first."
                 raise InvalidStateError(
                     f"{name!r} was saved with the shape {list(shape)}, but now has "
                     f"{list(segment.shape)}. Build the model with the saved sizes."
                     + ("" if shard.is_parameter else hint)
                 )
-            self.claimed.add((section, name))
+            self.matched.add((section, name))
             start = segment.start
-            for box in segment.layout.boxes(segment.shape, shard.piece):
-                wanted.append(Wanted(start, self._select(section, name, box)))
+            for box in shard.boxes(segment):
+                selections.append(self._select(section, name, box)._replace(target_start=start))
                 start += layout.numel(box)
-        return wanted
+        return selections
 
-    def _select(self, section: str, name: str, box: Box) -> Selection:
-        if self._saved_rank is not None and full_name(section, name) in self._manifest.differing:
-            for selection in self._checkpoint.select_version(self._saved_rank, section, name):
+    def _select(self, section: str, name: str, box: layout.Box) -> Selection:
+        if self._own_versions and full_name(section, name) in self._saved.differing:
+            for selection in self._checkpoint.select_version(self._args.rank, section, name):
                 if selection.box == box:
                     return selection
             self._lacks_own_version = True
         return self._checkpoint.select(section, name, box)
 
-    def match_by_order(self, adapters: Sequence[Adapter], items: Sequence[OptimizerShard]) -> None:
-        """Match by order the parameters that were converted from a checkpoint without names."""
-        for item in items:
-            saved = manifest.numbered(adapters.index(item.adapter), item.slot.index)
-            if saved not in self._manifest.sections.get(item.section, {}):
-                continue
-            if is_flat(item.slot.param):
-                raise InvalidStateError(
-                    "It numbers its parameters instead of naming them, so under FSDP1 it needs "
-                    "use_orig_params=True."
-                )
-            self._saved_names[item.section, item.shard.segments[0].name] = saved
+    def _match_by_order(self, item: optimizers.OptimizerShard, optimizer_index: int) -> None:
+        """Match a parameter by its number, if it was converted from a checkpoint without names."""
+        numbered = manifest.numbered(optimizer_index, item.slot.index)
+        if numbered in self._saved.sections.get(item.section, {}):
+            if parameters.is_flat(item.slot.param):
+                raise InvalidStateError(f"The saved parameters have no names. {_FSDP1_ADVICE}")
+            self._saved_names[item.section, item.shard.name] = numbered
 
-    def state(self, item: OptimizerShard) -> tuple[list[Wanted], StoredRecord | None]:
-        """Also return the record that gives the step, or None if there is no state yet."""
-        first, groups = item.shard.segments[0], self._groups(item)
-        if not groups and not item.slot.param.requires_grad:
+    def _match_state(
+        self, item: optimizers.OptimizerShard
+    ) -> tuple[list[Selection], records.StoredRecord | None]:
+        section, adapter, slot, shard = item
+        first, groups = shard.segments[0], self._saved_groups(item)
+        if not groups and not slot.param.requires_grad:
             return [], None
-        name = self._saved_name(item.section, first.name) or first.name
-        entry = self._manifest.sections.get(item.section, {}).get(name)
-        if entry and entry.shape == manifest.NO_SHAPE != first.shape and len(groups) == 1:
+        name = self._saved_names.get((section, first.name), first.name)
+        info = self._saved.sections.get(section, {}).get(name)
+        if info and info.shape == manifest.NO_SHAPE != first.shape and len(groups) == 1:
             return [], None
-        wanted = self.shard(item.section, item.shard)
-        selections = [part.selection for part in wanted]
-        # An empty shard of a DTensor counts steps like the others, and so does mere padding.
-        counts_steps = isinstance(first.layout, layout.Grid) or item.shard.tensor.numel()
-        if not wanted and (counts_steps or item.adapter.counts_by_group):
-            selections = [self._checkpoint.select_first_element(item.section, name)]
-        found = {stored.record for selection in selections for stored in selection.stored}
+        selections = sources = self._match_shard(section, shard)
+        # An empty shard of a DTensor still counts steps, and so does a shard that is all padding.
+        counts_steps = isinstance(first.layout, layout.Grid) or shard.tensor.numel()
+        if not selections and (counts_steps or adapter.counts_by_group):
+            sources = [self._checkpoint.select_first_element(section, name)]
+        found = {stored.record for selection in sources for stored in selection.stored}
         with rules.naming_parameter(first.name, first.shape):
-            live = (item.adapter.algorithm, item.slot.group)
-            if others := {group.algorithm for group in groups if not group.is_of(*live)}:
-                raise ValueError(
-                    f"it is the state of another algorithm, {min(others)!r}. Build the "
-                    "optimizer that saved it, or pass none to load only the weights."
-                )
+            for group in groups:
+                if not group.matches(adapter.algorithm, slot.group):
+                    raise ValueError(
+                        f"the saved state is of another algorithm, {group.algorithm!r}. Build the "
+                        "optimizer that saved it, or pass no optimizer to load only the weights."
+                    )
             for record in (record for record in found if record.fields):
-                rules.enforce(
-                    item.adapter.check_saved_state(item.slot, record.scalars, record.dtypes)
-                )
-            rules.enforce(rules.check_joined_parts(live[0], (record.fields for record in found)))
-        return wanted, leading_record(*selections)
+                rules.enforce(adapter.check_saved_state(slot, record.scalars, record.dtypes))
+            rules.enforce(rules.check_joined_parts(adapter.algorithm, (x.fields for x in found)))
+        return selections, reader.leading_record(*sources)
 
-    def settings(
-        self, adapters: Sequence[Adapter], items: Sequence[OptimizerShard]
+    def _match_settings(
+        self, adapters: Sequence[Adapter], items: Sequence[optimizers.OptimizerShard]
     ) -> dict[Adapter, list[dict[str, Any]]]:
-        """A group takes the settings that its parameters had. An empty one goes by its position."""
-        sources: dict[tuple[Adapter, int], list[dict[str, Any]]] = {
-            (adapter, position): []
+        """A group takes its parameters' saved settings. An empty group is matched by position."""
+        live = {
+            (adapter, position): group
             for adapter in adapters
-            for position in range(len(adapter.optimizer.param_groups))
+            for position, group in enumerate(adapter.optimizer.param_groups)
         }
+        sources: dict[tuple[Adapter, int], list[dict[str, Any]]] = {key: [] for key in live}
         for item in items:
-            sources[item.adapter, item.slot.group_index] += [g.settings for g in self._groups(item)]
+            saved_groups = self._saved_groups(item)
+            sources[item.adapter, item.slot.group_index] += [g.settings for g in saved_groups]
         taken = {id(settings) for own in sources.values() for settings in own}
-        unused = [group for group in self._manifest.groups if id(group.settings) not in taken]
+        unused = [group for group in self._saved.groups if id(group.settings) not in taken]
         for (adapter, position), own in sources.items():
             place = (adapters.index(adapter), position)
-            kind = (adapter.algorithm, adapter.optimizer.param_groups[position])
-            same = [g for g in unused if (g.optimizer, g.position) == place and g.is_of(*kind)]
-            if same and not own:
-                own.append(same[0].settings)
+            for group in (group for group in unused if (group.optimizer, group.position) == place):
+                if not own and group.matches(adapter.algorithm, live[adapter, position]):
+                    own.append(group.settings)
 
-        live = [adapter.optimizer.param_groups[position] for adapter, position in sources]
-        chosen = param_groups.regroup(live, list(sources.values()))
+        chosen = param_groups.regroup(list(live.values()), list(sources.values()))
         updates: dict[Adapter, list[dict[str, Any]]] = {adapter: [] for adapter in adapters}
         for ((adapter, position), own), settings in zip(sources.items(), chosen, strict=True):
-            updates[adapter].append(
-                saved_state.read_group(adapter, position, settings) if own else {}
-            )
+            update = saved_state.read_group(adapter, position, settings) if own else {}
+            updates[adapter].append(update)
         return updates
 
-    def objects(
-        self, state: Arguments, rank: int, world_size: int
-    ) -> tuple[dict[str, dict[str, Any]], list[str]]:
-        """Read the saved objects of each kind, and list those that are skipped."""
-        given = state.objects
-        found: dict[str, dict[str, Any]] = {kind: {} for kind in given}
-        skipped = []
-        for key in self._manifest.objects:
+    def _read_objects(self) -> None:
+        args, checkpoint = self._args, self._checkpoint
+        for key in self._saved.objects:
             kind, _, name = key.partition("/")
-            if kind == "extra" or (kind == "module" and name in given[kind]):
-                is_own = self._saved_rank is not None and key in self._manifest.differing
-                is_own = is_own and self._checkpoint.has_object(key, rank)
-                found[kind][name] = self._checkpoint.object(key, rank if is_own else None)
-            elif kind == "per_rank" and self._manifest.world_size != world_size:
-                skipped.append(name)
-            elif kind == "per_rank" and self._checkpoint.has_object(key, rank):
-                found[kind][name] = self._checkpoint.object(key, rank)
-        for kind, targets in given.items():
-            for name in (
-                targets.keys() - found[kind].keys() - {*(skipped if kind == "per_rank" else ())}
-            ):
-                is_required = kind == "module" and name not in state.inventory.optional
-                if is_required or values.is_stateful(targets[name]):
-                    raise InvalidStateError(
-                        f"The checkpoint has no {name!r} in its {kind} state. {_advice(kind)}"
-                    )
-        return found, skipped
+            if kind == "extra" or (kind == "module" and name in args.objects[kind]):
+                is_own = self._own_versions and key in self._saved.differing
+                rank = args.rank if is_own and checkpoint.has_object(key, args.rank) else None
+                self.objects[kind][name] = checkpoint.object(key, rank)
+            elif kind == "per_rank" and self._saved.world_size != args.world_size:
+                self.skipped.append(name)
+            elif kind == "per_rank" and checkpoint.has_object(key, args.rank):
+                self.objects[kind][name] = checkpoint.object(key, args.rank)
+        for kind, targets in args.objects.items():
+            for name in targets.keys() - self.objects[kind].keys():
+                is_skipped = kind == "per_rank" and name in self.skipped
+                is_required = kind == "module" and name not in args.inventory.optional
+                if is_required or (values.is_stateful(targets[name]) and not is_skipped):
+                    raise _missing_error(name, f"{kind} state", _ADVICE.get(kind, _ADVICE[MODEL]))
 
-    def _saved_name(self, section: str, name: str) -> str | None:
-        return self._saved_names.get((section, name))
+    def _saved_names_of(self, section: str, shard: shards.Shard) -> list[str]:
+        found = (self._saved_names.get((section, segment.name)) for segment in shard.segments)
+        return [name for name in found if name]
 
-    def _groups(self, item: OptimizerShard) -> list[Group]:
-        entries = self._manifest.sections.get(item.section, {})
-        saved_names = (self._saved_name(item.section, part.name) for part in item.shard.segments)
+    def _saved_groups(self, item: optimizers.OptimizerShard) -> list[manifest.ParamGroup]:
         groups = []
-        for name in filter(None, saved_names):
-            group = self._manifest.groups[entries[name].group or 0]
-            if full_name(item.section, name) in self._manifest.differing:
+        for name in self._saved_names_of(item.section, item.shard):
+            group = self._saved.groups[self._saved.sections[item.section][name].group or 0]
+            if full_name(item.section, name) in self._saved.differing:
                 group = self._own_groups.get((group.optimizer, group.position), group)
             groups.append(group)
         return groups
 
 
-def _advice(section: str) -> str:
-    if section in (MODEL, "module"):
-        return "Check that this is the same model, and pass the weights= argument of the save."
-    if section in ("extra", "per_rank"):
-        return f"Leave it out of {section}, or use the key that it was saved under."
-    return "Give the optimizer the parameters that it had at the save, or pass no optimizer."
+def _missing_error(name: str, where: str, advice: str) -> InvalidStateError:
+    return InvalidStateError(f"The checkpoint has no {name!r} in the {where}. {advice}")
 
 
-def _require_equal(shard: Shard, wanted: Sequence[Wanted]) -> None:
-    """Refuse to load a model whose quantization differs in what it cannot load."""
-    live = shard.tensor.reshape(-1)
-    for start, selection in wanted:
-        for saved in selection.tensor(VALUES, live.dtype).chunks(selection.box):
-            own = live[start : (start := start + len(saved))].cpu()
-            if not torch.equal(as_bytes(own), as_bytes(saved)):
-                raise InvalidStateError(
-                    f"The model cannot load {selection.name!r}, and its own differs from the saved "
-                    "one. Build it from the base weights that it was saved with."
-                )
+def _require_equal(live: torch.Tensor, selections: Sequence[Selection]) -> None:
+    """Check that a flat tensor which the model cannot load already has the saved bytes."""
+    for selection in selections:
+        start = selection.target_start
+        for saved in selection.tensor(records.VALUES, live.dtype).chunks(selection.box):
+            current = live[start : start + len(saved)].cpu()
+            if not torch.equal(datafile.as_bytes(current), datafile.as_bytes(saved)):
+                raise inventory.unloadable_error(selection.name)
+            start += len(saved)

@@ -1,10 +1,10 @@
-"""Finds the replicas that differ when saving, and what becomes of them on another layout.
+"""Detects replicas that differ at a save, and decides what a load on another layout gets.
 
 Note [Replicas that differ]
-Ranks that hold the same piece of a tensor mostly hold the same bytes, and one of them writes it.
-Local SGD, a table for each rank and batch norm under DDP break that rule, so a save compares a
-digest of every byte. Where any differ, each rank writes its own version too. A load on the same
-layout gives each rank its own. Any other layout gets the first replica's, and the report says so.
+Ranks that hold the same piece of a tensor usually hold the same bytes, so only one rank writes it.
+Local SGD, per-rank tables and batch norm under DDP break that rule, so a save compares digests.
+Where the digests differ, each rank also writes its own version. A load on the same layout gives
+each rank its own version. Any other layout gets the first replica's, and the report says so.
 """
 
 import functools
@@ -18,28 +18,25 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.packed.format import datafile
+from fsdp_lowbit_state.packed.format import datafile, reader
 from fsdp_lowbit_state.packed.format.manifest import MODEL, Difference, full_name
-from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
 from fsdp_lowbit_state.packed.format.records import VALUES, Record
 from fsdp_lowbit_state.packed.live import planning
 from fsdp_lowbit_state.runtime import threads
 
-_DRIFT = 1e-3  # what kernels that are not deterministic may do to replicas under tensor parallelism
-_IDLE = 0  # in place of a digest
+_DRIFT = 1e-3  # how far nondeterministic kernels may move replicas apart under tensor parallelism
+_IDLE = 0  # the digest of a replica that has no optimizer state
 
 
 def digests(
-    records: Sequence[tuple[planning.Held, Record]], objects: Mapping[str, Tensor], world_size: int
+    records: Mapping[Record, planning.LocalShard], objects: Mapping[str, Tensor], world_size: int
 ) -> bytes:
-    """A digest of each record and object that other ranks may hold too, by its name and piece."""
-    replicated = [(held, record) for held, record in records if len(held.shard.ranks) < world_size]
-    tasks = {
-        (full_name(record.section, held.shard.segments[0].name), held.shard.piece): (
-            functools.partial(_of_record, held, record)
-        )
-        for held, record in replicated
-    }
+    """A digest of each record and object that other ranks may hold too, by name and piece."""
+    tasks = {}
+    for record, local in records.items():
+        if len(local.shard.ranks) < world_size:
+            key = full_name(record.section, local.shard.name)
+            tasks[key, local.shard.piece] = functools.partial(_record_digest, record, local.is_idle)
     for key, data in objects.items():
         if world_size > 1 and not key.startswith("per_rank/"):
             tasks[key, 0] = functools.partial(_digest, "", [data])
@@ -47,11 +44,10 @@ def digests(
     return planning.pack(dict(zip(tasks, found, strict=True)))
 
 
-def _of_record(held: planning.Held, record: Record) -> int:
-    if held.is_idle:
-        return _IDLE
+def _record_digest(record: Record, is_idle: bool) -> int:
     dtypes = {key: array.dtype for key, array in record.arrays.items()}
-    return _digest(repr((record.starts, record.scalars, dtypes)), record.arrays.values())
+    description = repr((record.starts, record.scalars, dtypes))
+    return _IDLE if is_idle else _digest(description, record.arrays.values())
 
 
 def _digest(description: str, arrays: Iterable[Tensor]) -> int:
@@ -62,7 +58,7 @@ def _digest(description: str, arrays: Iterable[Tensor]) -> int:
     return digest.intdigest()
 
 
-def differences(descriptions: Sequence[planning.Description]) -> dict[str, Difference]:
+def differences(descriptions: Sequence[planning.RankDescription]) -> dict[str, Difference]:
     """The names under which the ranks hold different bytes."""
     seen: dict[tuple[str, int], set[int]] = defaultdict(set)
     for packed in dict.fromkeys(description.digests for description in descriptions):
@@ -80,13 +76,13 @@ def differences(descriptions: Sequence[planning.Description]) -> dict[str, Diffe
 def warn_of_first_replica(names: Sequence[str]) -> None:
     warnings.warn(
         f"{len(names)} saved values, such as {names[0]!r}, differed between the ranks that saved "
-        "them. Only the same layout gets each rank's own back. This load takes the first one's.",
+        "them. This load takes the first replica's values. Only the same layout restores them all.",
         stacklevel=1,
     )
 
 
-def require_alike_weights(
-    checkpoint: Checkpoint, names: Iterable[str], saved_ranks: Iterable[int]
+def require_close_weights(
+    checkpoint: reader.Checkpoint, names: Iterable[str], saved_ranks: Iterable[int]
 ) -> None:
     """Refuse to replace some ranks' weights by the first replica's, unless they merely drifted."""
     differing = checkpoint.manifest.differing
@@ -96,15 +92,15 @@ def require_alike_weights(
             for own in checkpoint.select_version(rank, MODEL, name):
                 if not _is_close(own, checkpoint.select(MODEL, name, own.box)):
                     raise InvalidStateError(
-                        f"The {checkpoint.manifest.world_size} ranks that saved it held different "
+                        f"The {checkpoint.manifest.world_size} saving ranks held different "
                         f"tensors called {name!r}, and on another layout all but one would be "
-                        "lost. Load it on the layout that saved it. To change the layout, give "
+                        "lost. Load on the layout of the save. To change the layout, give "
                         "pipeline stages and experts their names in the whole model, make them "
                         "DTensors, or average the replicas before the save."
                     )
 
 
-def _is_close(own: Selection, first: Selection) -> bool:
+def _is_close(own: reader.Selection, first: reader.Selection) -> bool:
     dtype = own.tensor(VALUES).dtype
     tolerance = max(_DRIFT, torch.finfo(dtype).eps) if dtype.is_floating_point else 0
     wide = torch.complex128 if dtype.is_complex else torch.float64

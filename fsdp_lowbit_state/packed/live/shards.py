@@ -1,4 +1,4 @@
-"""Where a local tensor lies in the named tensors of a model, and who holds the other pieces."""
+"""Finds which pieces of the model's tensors this rank holds, and which ranks hold the rest."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.schema import names
 from fsdp_lowbit_state.tensors import sharding
-from fsdp_lowbit_state.tensors.layout import Flat, Grid, Layout, Shape, numel
+from fsdp_lowbit_state.tensors.layout import Box, Flat, Grid, Layout, Shape, numel
 
 
 class Segment(NamedTuple):
@@ -32,23 +32,26 @@ class Shard:
 
     tensor: Tensor
     segments: tuple[Segment, ...]
-    piece: int
-    ranks: tuple[int, ...]  # who holds each piece of this replica, by rank in the group
+    piece: int  # the index of this rank's piece in each segment's layout
+    ranks: tuple[int, ...]  # the rank that holds each piece of this replica
     topology: str  # for people to read
     is_parameter: bool = True
 
     @property
-    def is_dtensor(self) -> bool:
-        layout = self.segments[0].layout
-        return isinstance(layout, Grid) and bool(layout.cuts)
+    def name(self) -> str:
+        return self.segments[0].name
+
+    def boxes(self, segment: Segment) -> list[Box]:
+        return segment.layout.boxes(segment.shape, self.piece)
 
 
-class Ranks:
-    """Translates global ranks into ranks of the group that saves."""
+class RankMap:
+    """Translates global ranks into ranks of the group that saves or loads."""
 
     def __init__(self, group_ranks: Sequence[int]) -> None:
         self._index = {rank: index for index, rank in enumerate(group_ranks)}
-        self.own: tuple[int, ...] = (self._index[dist.get_rank()] if dist.is_initialized() else 0,)
+        self.own = self._index[dist.get_rank()] if dist.is_initialized() else 0
+        self.only_own: tuple[int, ...] = (self.own,)  # the holders of an unsharded tensor
         self.of_mesh = functools.cache(self._of_mesh)
 
     def of(self, ranks: Sequence[int]) -> tuple[int, ...]:
@@ -59,33 +62,32 @@ class Ranks:
         return tuple(self._index[rank] for rank in ranks)
 
     def _of_mesh(self, mesh: Any, dims: tuple[int, ...]) -> tuple[int, ...]:
-        """The ranks that differ from this one only in ``dims``, in row-major order of those."""
+        """The ranks whose coordinates differ from ours only in ``dims``, in row-major order."""
         where = [slice(None) if d in dims else at for d, at in enumerate(mesh.get_coordinate())]
         order = [sorted(dims).index(dim) for dim in dims]
         return self.of(mesh.mesh[tuple(where)].permute(order).flatten().tolist())
 
 
-def of_tensor(name: str, value: Tensor, ranks: Ranks) -> Shard:
-    layout, holders, topology = Grid(), ranks.own, "whole"
+def of_tensor(name: str, value: Tensor, ranks: RankMap) -> Shard:
+    layout, holders, topology = Grid(), ranks.only_own, "whole"
     if isinstance(value, DTensor):
         layout, holders = _grid(name, value, ranks)
         topology = _describe(value.placements, value.device_mesh.shape)
-    segment = Segment(name, tuple(value.shape), layout)
-    piece, is_parameter = holders.index(ranks.own[0]), isinstance(value, nn.Parameter)
-    return Shard(
-        _detached(sharding.local(value)), (segment,), piece, holders, topology, is_parameter
-    )
+    segments, local = (Segment(name, tuple(value.shape), layout),), _detached(sharding.local(value))
+    piece, is_parameter = holders.index(ranks.own), isinstance(value, nn.Parameter)
+    return Shard(local, segments, piece, holders, topology, is_parameter)
 
 
-def _grid(name: str, value: DTensor, ranks: Ranks) -> tuple[Grid, tuple[int, ...]]:
+def _grid(name: str, value: DTensor, ranks: RankMap) -> tuple[Grid, tuple[int, ...]]:
+    """How a DTensor is cut, and the rank that holds each piece of this replica."""
     mesh, placements = value.device_mesh, value.placements
     cuts: dict[int, Any] = {d: p for d, p in enumerate(placements) if not isinstance(p, Replicate)}
     if mesh.get_coordinate() is not None and all(hasattr(cut, "dim") for cut in cuts.values()):
-        # FSDP2 cuts what tensor parallelism has left, and says so with a `split_factor`.
+        # A `split_factor` marks the cut that FSDP2 makes after tensor parallelism has cut.
         dims = tuple(sorted(cuts, key=lambda d: hasattr(cuts[d], "split_factor")))
         grid = Grid(tuple((cuts[d].dim % value.ndim, mesh.size(d)) for d in dims))
         holders = ranks.of_mesh(mesh, dims)
-        boxes = grid.boxes(tuple(value.shape), holders.index(ranks.own[0]))
+        boxes = grid.boxes(tuple(value.shape), holders.index(ranks.own))
         is_plain = not any(hasattr(cut, "split_factor") for cut in cuts.values())
         if sum(map(numel, boxes)) == value.to_local().numel() and (
             is_plain or boxes in ([], [sharding.box(value)])
@@ -111,10 +113,10 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor if is_opaque(tensor) else tensor.detach().as_subclass(Tensor)
 
 
-def _point_at_local_shard(handle: Any) -> None:
+def _reshard(handle: Any) -> None:
     """Leave an FSDP1 unit with one copy of its weights, as it has after a backward pass.
 
-    Otherwise a load would fill one copy, and training would go on from the other.
+    Otherwise a load would fill one copy, and training would continue from the other copy.
     """
     flat = handle.flat_param
     # A forward pass alone can leave gathered weights, which the next pass would use.
@@ -125,20 +127,18 @@ def _point_at_local_shard(handle: Any) -> None:
 
 
 def of_flat_parameter(
-    handle: Any, unit_names: list[str], ranks: Ranks
+    handle: Any, unit_names: list[str], ranks: RankMap
 ) -> Iterator[tuple[Tensor, Shard]]:
-    flat, holders = handle.flat_param, ranks.own
+    flat, holders = handle.flat_param, ranks.only_own
     if handle._fsdp_extension is not None:
         raise CheckpointError("FSDP1 with tensor parallelism is not supported. Use FSDP2 for that.")
     if handle.uses_sharded_strategy:
         holders = ranks.of(dist.get_process_group_ranks(handle.process_group))
-    _point_at_local_shard(handle)
-    piece, size = holders.index(ranks.own[0]), flat._local_shard.numel()
+    _reshard(handle)
+    piece, size = holders.index(ranks.own), flat._local_shard.numel()
 
     starts = itertools.accumulate(flat._numels_with_padding, initial=0)
-    offsets = [
-        at for at, is_padding in zip(starts, flat._is_padding_mask, strict=False) if not is_padding
-    ]
+    offsets = list(itertools.compress(starts, (not padding for padding in flat._is_padding_mask)))
     segments = [
         Segment(names.without_inner_wrappers(name), tuple(shape), Flat(offset, size, len(holders)))
         for name, shape, offset in zip(unit_names, flat._shapes, offsets, strict=True)
