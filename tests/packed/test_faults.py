@@ -35,7 +35,7 @@ from fsdp_lowbit_state import (
     save,
     tools,
 )
-from fsdp_lowbit_state.packed.format import datafile, manifest
+from fsdp_lowbit_state.packed.format import datafile, manifest, records
 from fsdp_lowbit_state.runtime import threads
 from support.decoding import decoded_by_library
 from support.optimizers import OPTIMIZERS
@@ -318,6 +318,21 @@ def test_a_manifest_that_is_intact_but_wrong(change, message, folder):
     rewrite(folder, document)
     with pytest.raises(CheckpointError, match=f"{message}.*were not touched"):
         load(folder, *build(1))
+
+
+def test_keys_of_a_later_release_are_ignored(tmp_path):
+    model, optimizer = stepped(0)
+    with mock.patch.object(
+        records, "_codec_to_json", lambda x, known=records._codec_to_json: known(x) | {"later": 1}
+    ):
+        save(tmp_path, model, optimizer, extra={"version": 0})
+    document = json.loads((tmp_path / manifest.NAME).read_text())
+    document["files"][0][0]["later"] = 1
+    size = model[0].weight.numel()
+    _weight(document)["flat"] = {"offset": 0, "size": size, "count": 1, "later": 1}
+    del _weight(document)["cuts"]
+    rewrite(tmp_path, document)
+    assert loaded_version(tmp_path) == 0
 
 
 def _places(node):
