@@ -49,8 +49,6 @@ def fill_all(fills: Sequence[Fill]) -> dict[tuple[str, str], float]:
     errors: dict[tuple[str, str], float] = {}
     for fill, tasks in zip(fills, copies, strict=True):
         error = 0.0 if tasks else convert(fill)  # one at a time, to bound the memory in use
-        if tasks and isinstance(fill.target, moments.FiniteMoment):
-            fill.target.fill(PlainMoment(fill.target.values))  # replaces any copied infinity
         for key in ((selection.section, selection.name) for selection in fill.selections):
             errors[key] = max(errors.get(key, 0), error)
     return errors
@@ -81,7 +79,15 @@ def _copy_tasks(fill: Fill) -> list[Callable[[], None]]:
                 functools.partial(source.file.read_into, key, at + n, out[n : n + SLICE_BYTES])
                 for n in range(0, len(out), SLICE_BYTES)
             ]
+    if tasks and isinstance(fill.target, moments.FiniteMoment):
+        return [functools.partial(_copy_and_saturate, tasks, fill.target)]
     return tasks
+
+
+def _copy_and_saturate(tasks: Sequence[Callable[[], None]], target: moments.FiniteMoment) -> None:
+    for task in tasks:
+        task()
+    target.fill(PlainMoment(target.values))  # replaces any infinity that was copied
 
 
 def _whole_record(fill: Fill) -> list[_Copy]:
