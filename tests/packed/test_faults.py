@@ -37,6 +37,7 @@ from fsdp_lowbit_state import (
 )
 from fsdp_lowbit_state.packed.format import datafile, manifest, records
 from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.storage.local import open_storage
 from support.decoding import decoded_by_library
 from support.optimizers import OPTIMIZERS
 from support.ranks import RankDied, run_ranks
@@ -90,10 +91,10 @@ def save_and_die(folder, version, victim, at_event, how):
     def trace(frame, event, arg):
         nonlocal events
         if not frame.f_code.co_filename.endswith(
-            ("saving.py", "datafile.py", "manifest.py", "/files.py")
+            ("saving.py", "datafile.py", "manifest.py", "/writer.py", "/local.py", "/files.py")
         ):
             return None
-        is_commit = frame.f_code.co_name in ("commit", "remove_unlisted", "sync", "write")
+        is_commit = frame.f_code.co_name in ("commit", "_remove_data", "sync", "write")
         events += 20 if is_commit else 1  # these few lines matter most
         if at_event is not None and events > at_event:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -132,7 +133,7 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
     assert outcomes == {True, False}, "the kills fell on only one side of the commit"
 
     run_ranks(2, save_version, tmp_path, 1, fresh=True)
-    listed = {info.name for files in manifest.read(tmp_path).files for info in files}
+    listed = {info.name for files in manifest.read(open_storage(tmp_path)).files for info in files}
     assert set(os.listdir(tmp_path)) == listed | {"manifest.json", "notes.txt"}
 
 
