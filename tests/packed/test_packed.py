@@ -477,7 +477,7 @@ def _shortened(run):
             lambda run: {"optimizer": torch.optim.Adam(run.model.odd.parameters(), amsgrad=True)},
             "amsgrad",
         ),
-        (lambda run: {"extra": {"scheduler": run.scheduler}}, "no 'scheduler' in its extra"),
+        (lambda run: {"extra": {"scheduler": run.scheduler}}, "no 'scheduler' in the extra"),
         (lambda run: {"path": None}, r"latest\(\) gives None"),
         (lambda run: {"model": run.optimizer}, "Expected a torch.nn.Module"),
     ],
