@@ -35,8 +35,9 @@ from fsdp_lowbit_state import (
     save,
     tools,
 )
-from fsdp_lowbit_state.packed.format import datafile, manifest
+from fsdp_lowbit_state.packed.format import datafile, manifest, records
 from fsdp_lowbit_state.runtime import threads
+from fsdp_lowbit_state.storage.local import open_storage
 from support.decoding import decoded_by_library
 from support.optimizers import OPTIMIZERS
 from support.ranks import RankDied, run_ranks
@@ -90,10 +91,10 @@ def save_and_die(folder, version, victim, at_event, how):
     def trace(frame, event, arg):
         nonlocal events
         if not frame.f_code.co_filename.endswith(
-            ("saving.py", "datafile.py", "manifest.py", "/files.py")
+            ("saving.py", "datafile.py", "manifest.py", "/writer.py", "/local.py", "/files.py")
         ):
             return None
-        is_commit = frame.f_code.co_name in ("commit", "remove_unlisted", "sync", "write")
+        is_commit = frame.f_code.co_name in ("commit", "_remove_data", "sync", "write")
         events += 20 if is_commit else 1  # these few lines matter most
         if at_event is not None and events > at_event:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -132,7 +133,7 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
     assert outcomes == {True, False}, "the kills fell on only one side of the commit"
 
     run_ranks(2, save_version, tmp_path, 1, fresh=True)
-    listed = {info.name for files in manifest.read(tmp_path).files for info in files}
+    listed = {info.name for files in manifest.read(open_storage(tmp_path)).files for info in files}
     assert set(os.listdir(tmp_path)) == listed | {"manifest.json", "notes.txt"}
 
 
@@ -318,6 +319,21 @@ def test_a_manifest_that_is_intact_but_wrong(change, message, folder):
     rewrite(folder, document)
     with pytest.raises(CheckpointError, match=f"{message}.*were not touched"):
         load(folder, *build(1))
+
+
+def test_keys_of_a_later_release_are_ignored(tmp_path):
+    model, optimizer = stepped(0)
+    with mock.patch.object(
+        records, "_codec_to_json", lambda x, known=records._codec_to_json: known(x) | {"later": 1}
+    ):
+        save(tmp_path, model, optimizer, extra={"version": 0})
+    document = json.loads((tmp_path / manifest.NAME).read_text())
+    document["files"][0][0]["later"] = 1
+    size = model[0].weight.numel()
+    _weight(document)["flat"] = {"offset": 0, "size": size, "count": 1, "later": 1}
+    del _weight(document)["cuts"]
+    rewrite(tmp_path, document)
+    assert loaded_version(tmp_path) == 0
 
 
 def _places(node):

@@ -88,7 +88,7 @@ class _Plan:
                 for key, tensor in fields.items():
                     metas[key], more = self._describe(parts[key][box] if grid.cuts else tensor)
                     readers += more
-                record = records.Record.of(section, {name: 0}, layout.numel(box), scalars, metas)
+                record = records.Record(section, {name: 0}, layout.numel(box), scalars, metas)
                 record.sources = dict(zip(record.arrays, readers, strict=True))
                 self._records[rank].append(record)
 
@@ -129,7 +129,9 @@ class _Plan:
             transaction.commit(self.manifest)
 
 
-def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool) -> manifest.Group:
+def _group(
+    optimizer: SavedOptimizer, index: int, position: int, is_guess: bool
+) -> manifest.ParamGroup:
     group, algorithm = optimizer.groups[position], optimizer.algorithm or algorithms.UNKNOWN
     settings = param_groups.to_portable(group, algorithm, frozenset())
     if "step" in group and "bias_correction" in group:  # marks the group's step as FusedAdam's
@@ -137,7 +139,9 @@ def _group(optimizer: SavedOptimizer, index: int, position: int, is_guess: bool)
     signature = algorithms.signature(group) if is_guess else ()
     description = f"one with the settings {', '.join(signature)}"
     name = algorithm.name if optimizer.algorithm else description
-    return manifest.Group(name, algorithm.moment_names(group), index, position, settings, signature)
+    return manifest.ParamGroup(
+        name, algorithm.moment_names(group), index, position, settings, signature
+    )
 
 
 def _scalars(optimizer: SavedOptimizer, parameter: Parameter, is_guess: bool) -> dict[str, Any]:
