@@ -7,23 +7,43 @@ READY := $(VENV)/.installed
 python = $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python) $(1))
 PYTHON_oldest ?= $(call python,3.10)
 PYTHON_newest ?= $(call python,3.13)
-UV_INSTALL = $(VENV)-uv/bin/uv pip install --quiet --python $(@D)
+UV = $(VENV)-uv/bin/uv
+UV_INSTALL = $(UV) pip install --quiet --python $(@D)
 # Runs a command on the simulated GPU where there is no real one.
 ON_A_GPU = PYTHONPATH=tests $(BIN)/python -m support.sim_gpu
 BENCH = $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/run.py $(ARGS)
 
-.PHONY: demo test test-versions test-oldest test-newest gpu-check lint bench bench-sim bench-scale real-run
+# Each worker has up to four ranks at work, and its own pool of them. 0 runs tests in pytest itself.
+WORKERS ?= 2
+PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
+
+.PHONY: demo test test-slow test-all test-versions test-oldest test-newest test-latest
+.PHONY: gpu-check lint bench bench-sim bench-scale real-run
 
 demo: $(READY)
 	$(ON_A_GPU) $(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow and not system" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python $(PYTEST) -m "slow and not system" $(ARGS)
+
+test-all: $(READY)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: $(VENV)-%/.installed
-	$(VENV)-$*/bin/python -m pytest $(ARGS)
+	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
+
+# Pins nothing, so each run installs anew whatever has been released since.
+test-latest: $(VENV)-uv/.installed
+	$(UV) venv --quiet --clear --no-python-downloads --python $(PYTHON_newest) $(VENV)-latest
+	$(UV) pip install --python $(VENV)-latest --upgrade --editable ".[dev]"
+	sed 's/==.*//' tests/no-deps.txt \
+		| $(UV) pip install --python $(VENV)-latest --upgrade --no-deps --target $(VENV)-latest/no-deps -r -
+	$(VENV)-latest/bin/python $(PYTEST) $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/python tests/gpu_check.py $(ARGS)
@@ -52,10 +72,13 @@ $(READY): pyproject.toml constraints.txt tests/no-deps.txt
 	touch $@
 
 # uv installs torch's gigabytes in seconds, and links them from its cache.
-$(VENV)-%/.installed: pyproject.toml tests/versions/%.txt tests/no-deps.txt
-	$(PYTHON) -m venv $(VENV)-uv
-	$(VENV)-uv/bin/python -m pip install --quiet uv
-	$(VENV)-uv/bin/uv venv --quiet --clear --no-python-downloads --python $(PYTHON_$*) $(@D)
+$(VENV)-uv/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	touch $@
+
+$(VENV)-%/.installed: pyproject.toml tests/versions/%.txt tests/no-deps.txt | $(VENV)-uv/.installed
+	$(UV) venv --quiet --clear --no-python-downloads --python $(PYTHON_$*) $(@D)
 	$(UV_INSTALL) --constraint tests/versions/$*.txt --editable ".[dev]"
 	$(UV_INSTALL) --no-deps --target $(@D)/no-deps -r tests/no-deps.txt
 	touch $@

@@ -39,15 +39,22 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
     from support.optimizers import CANNOT_STEP
+    from support.sampling import mark_slow_cases
 
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
-            if isinstance(value, str) and value in CANNOT_STEP:
-                item.add_marker(pytest.mark.skip(reason=f"{value}: {CANNOT_STEP[value]}"))
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {value for value in values if isinstance(value, str)}
+        for name in names & CANNOT_STEP.keys():
+            item.add_marker(pytest.mark.skip(reason=f"{name}: {CANNOT_STEP[name]}"))
+        if "cpu" in names and names & {"fsdp1-offload", "fsdp1-flat-offload"}:
+            reason = "FSDP1 pins the parameters that it offloads, which takes a GPU"
+            item.add_marker(pytest.mark.skip(reason=reason))
+    mark_slow_cases(items)
 
 
 def pytest_collection_finish():

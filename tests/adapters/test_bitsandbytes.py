@@ -175,6 +175,7 @@ def resume_paged_in_a_framework(job, folder):
     assert {*map(id, large)} <= {*map(id, allocated)}
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("framework", ["accelerate", "Lightning", "Fabric"])
 def test_the_frameworks_leave_paged_buffers_where_they_are(framework, layout, gpu, tmp_path):

@@ -68,6 +68,7 @@ def of_another_model(job, folder):
     _edit(job, folder, lambda saved: _rename(saved, lambda name: f"other.{name}"))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -154,6 +155,7 @@ def fail_on_one_rank(job, folder):
         train(job, folder, resume=True)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("layout", "files"), [("fsdp1", "full"), ("fsdp2", "sharded")])
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_one_rank_s_error_in_a_load_reaches_the_other(framework, layout, files, tmp_path):

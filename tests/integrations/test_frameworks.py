@@ -41,6 +41,7 @@ def resume(jobs, folder, **options):
     run_ranks(world_size_for(jobs[0]), check_each, jobs, folder, **options)
 
 
+@pytest.mark.sample("framework,layout", "framework,files")
 @pytest.mark.parametrize(("layout", "files"), LAYOUTS)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_an_exact_resume(framework, layout, files, gpu, tmp_path):
@@ -52,6 +53,7 @@ def test_an_exact_resume(framework, layout, files, gpu, tmp_path):
     resume([Job(framework, layout, files, name, device=gpu) for name in names], tmp_path)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("framework", "layout", "files"),
     [
@@ -63,6 +65,7 @@ def test_what_the_frameworks_allow_on_the_cpu(framework, layout, files, tmp_path
     resume([Job(framework, layout, files, name, device="cpu") for name in LIBRARIES], tmp_path)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("layout", "files"), SHARDED)
 @pytest.mark.parametrize(
     ("framework", "options"),
@@ -80,6 +83,7 @@ def test_with_options(framework, options, layout, files, tmp_path):
     resume([Job(framework, layout, files, name, options) for name in LIBRARIES], tmp_path)
 
 
+@pytest.mark.sample("layout")
 @pytest.mark.parametrize(
     ("framework", "layout"),
     [*((name, "fsdp1") for name in DRIVERS), ("accelerate", "fsdp2"), ("Trainer", "fsdp2")],
@@ -99,6 +103,7 @@ def test_accelerate_without_dcp(layout, tmp_path):
     )
 
 
+@pytest.mark.sample("options")
 @pytest.mark.parametrize(
     ("options", "name", "layout", "files"),
     [
@@ -116,6 +121,7 @@ def test_trl_and_peft(options, name, layout, files, tmp_path):
     resume([Job("Trainer", layout, files, name, options)], tmp_path)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("name", "layout", "files"),
     [
@@ -132,6 +138,7 @@ def test_checkpoints_from_before_this_package(framework, name, layout, files, tm
     resume([Job(framework, layout, files, name)], tmp_path, is_old=True)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("layout", "files"), [("fsdp1", "sharded"), ("fsdp2", "full")])
 @pytest.mark.parametrize("framework", ["Lightning", "Fabric"])
 def test_the_strategies_take_ordinary_optimizers(framework, layout, files, tmp_path):
@@ -150,6 +157,7 @@ def check_conversion(folder, expected):
     torch.testing.assert_close({k: v for k, v in found.items() if v}, expected, rtol=0, atol=0)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("layout", "files"), SHARDED)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_another_number_of_ranks(framework, layout, files, tmp_path):

@@ -15,6 +15,7 @@ def resume_without_the_argument(job, folder):
     assert not [*folder.glob("**/optimizer*.*"), *folder.glob("**/*.distcp")]
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("framework", "layout", "options"),
     [

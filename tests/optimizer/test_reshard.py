@@ -62,6 +62,7 @@ def assert_restored(folder, index, target):
         assert float(restored["lr"]) == pytest.approx(float(saved["lr"]), rel=1e-7)
 
 
+@pytest.mark.sample("route")
 @pytest.mark.parametrize(
     ("source", "target", "route"),
     [
@@ -113,6 +114,7 @@ def test_a_flat_parameter_takes_the_highest_step_of_its_parts(tmp_path):
 FAMILY = [*KINDS, "torch.Adam", "torch.AdamW-fused", "bnb.PagedAdam32bit"]
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("route", ["dcp", "per-rank", "packed"])
 @pytest.mark.parametrize("source", [*FAMILY, "ao.AdamW8bit-amsgrad"])
 def test_any_adam_loads_any_adam(source, route, device, tmp_path):
@@ -122,6 +124,7 @@ def test_any_adam_loads_any_adam(source, route, device, tmp_path):
         assert_restored(tmp_path, index, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "broadcast", "packed"])
 def test_another_library_on_another_layout(route, tmp_path):
     targets = [*KINDS[1:], KINDS[0]]

@@ -13,7 +13,8 @@ from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS
 from support.ranks import run_ranks
 from support.resume import check_each, check_resume
 from support.routes import ROUTES
-from support.training import Run, Setup, skip_if_it_needs_a_gpu
+from support.sampling import slow
+from support.training import Run, Setup
 
 GENERIC = ["dcp", "dcp-flatten", "dcp-offload", "full", "full-flatten", "broadcast"]
 FSDP1 = ["fsdp1-sharded", "fsdp1-full", "fsdp1-rank0", "per-rank"]
@@ -48,23 +49,32 @@ def test_every_optimizer_in_one_process(name, device, tmp_path):
     check_resume(Setup(name, device=device), "per-rank", tmp_path)
 
 
+@pytest.mark.slow
 def test_every_optimizer_on_the_simulated_gpu(tmp_path):
     setups = [Setup(name, device="sim") for name in OPTIMIZERS if name not in CANNOT_STEP]
     run_ranks(1, check_routes, setups, ["per-rank", "packed"], tmp_path, timeout=240)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_every_optimizer_sharded(layout, device, tmp_path):
     setups = [Setup(name, layout, device=device) for name in OPTIMIZERS if name not in CANNOT_STEP]
     run_ranks(2, check_each, setups, "dcp", tmp_path, timeout=240)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_route(layout, rank_device, tmp_path):
-    skip_if_it_needs_a_gpu(layout, rank_device)
-    # torchao's three formats share their handling of devices, and the simulation is slow.
-    names = ["torch.AdamW", "ao.AdamW4bit", "bnb.AdamW8bit"] if rank_device == "sim" else KINDS
-    setups = [Setup(name, layout, device=rank_device) for name in names]
+@pytest.mark.parametrize(
+    ("rank_device", "name"),
+    [
+        *(("cpu", name) for name in KINDS),
+        # torchao's three formats share their handling of devices, and the simulation is slow.
+        *(("sim", name) for name in ("torch.AdamW", "ao.AdamW4bit", "bnb.AdamW8bit")),
+        *(pytest.param("cuda", name, marks=pytest.mark.cuda) for name in KINDS),
+    ],
+)
+def test_every_route(layout, rank_device, name, tmp_path):
+    setups = [Setup(name, layout, device=rank_device)]
     world_size, routes = LAYOUTS[layout]
     if rank_device == "cuda" and torch.cuda.device_count() < world_size:  # ranks share over gloo
         gathered = [route for route in routes if needs_nccl(layout, route)]
@@ -74,7 +84,7 @@ def test_every_route(layout, rank_device, tmp_path):
     run_ranks(world_size, check_routes, setups, routes, tmp_path, timeout=240)
 
 
-@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("layout", [slow("fsdp1"), "fsdp2"])
 def test_a_group_with_a_backend_for_each_device(layout, tmp_path):
     """accelerate sets one up for full state dicts. torch then takes the CPU for its default."""
     setups, routes = [Setup("ao.AdamW4bit", layout, device="sim")], ["dcp", "broadcast", "packed"]
@@ -86,6 +96,7 @@ def test_routes_without_a_process_group(route, device, tmp_path):
     check_each([Setup(name, device=device) for name in KINDS], route, tmp_path)
 
 
+@pytest.mark.sample("world_size")
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_other_world_sizes(layout, world_size, device, tmp_path):
@@ -93,13 +104,14 @@ def test_other_world_sizes(layout, world_size, device, tmp_path):
     run_ranks(world_size, check_each, setups, "dcp", tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"])
+@pytest.mark.parametrize("layout", [*map(slow, ["ddp", "fsdp1", "fsdp1-flat"]), "fsdp2"])
 def test_pure_bf16(layout, device, tmp_path):
     names = [*KINDS, "ao.AdamW8bit-amsgrad"]
     setups = [Setup(name, layout, torch.bfloat16, device) for name in names]
     run_ranks(2, check_each, setups, "dcp", tmp_path)
 
 
+@pytest.mark.sample("at")
 @pytest.mark.parametrize("at", [0, 1])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_saving_before_the_first_step_or_after_one_at_rate_zero(layout, at, device, tmp_path):
@@ -107,6 +119,7 @@ def test_saving_before_the_first_step_or_after_one_at_rate_zero(layout, at, devi
     run_ranks(2, check_each, setups, "dcp", tmp_path, at=at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout", "dtype"),
     [
@@ -175,6 +188,7 @@ def freeze_for_a_while(layout, route, folder):
     assert torch.equal(resumed.train(2).weights(), saving.train(2).weights())
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("route", ["dcp", "dcp-flatten", "full", "broadcast", "per-rank", "packed"])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_a_parameter_that_was_frozen_midway_keeps_its_state(layout, route, tmp_path):

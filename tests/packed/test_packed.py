@@ -35,7 +35,8 @@ from support.optimizers import CANNOT_STEP, KINDS, OPTIMIZERS, ORDINARY
 from support.ranks import run_ranks
 from support.resume import check_each
 from support.routes import ROUTES
-from support.training import LAYOUTS, Run, Setup, mesh_1d, mesh_2d, skip_if_it_needs_a_gpu
+from support.sampling import slow
+from support.training import LAYOUTS, Run, Setup, mesh_1d, mesh_2d
 
 
 def data_bytes(folder):
@@ -47,7 +48,7 @@ def check_without_encoding(setups, route, folder, **options):
         check_each(setups, route, folder, **options)
 
 
-@pytest.mark.parametrize("layout", ["single", "fsdp1", "fsdp1-flat", "fsdp2"])
+@pytest.mark.parametrize("layout", ["single", *map(slow, ["fsdp1", "fsdp1-flat", "fsdp2"])])
 def test_every_optimizer(layout, device, tmp_path):
     setups = [Setup(name, layout, device=device) for name in OPTIMIZERS if name not in CANNOT_STEP]
     if layout == "single":
@@ -56,13 +57,13 @@ def test_every_optimizer(layout, device, tmp_path):
         run_ranks(2, check_without_encoding, setups, "packed", tmp_path, timeout=180)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("route", ["packed", "packed-async"])
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "single"])
 def test_every_layout(layout, route, rank_device, tmp_path):
-    skip_if_it_needs_a_gpu(layout, device := rank_device)
     world_size = 4 if layout.endswith(("hsdp", "tp")) else 3 if route == "packed" else 2
-    setups = [Setup(name, layout, device=device) for name in KINDS[:3]]
-    setups.append(Setup("bnb.AdEMAMix8bit", layout, torch.bfloat16, device))
+    setups = [Setup(name, layout, device=rank_device) for name in KINDS[:3]]
+    setups.append(Setup("bnb.AdEMAMix8bit", layout, torch.bfloat16, rank_device))
     run_ranks(world_size, check_without_encoding, setups, route, tmp_path)
 
 

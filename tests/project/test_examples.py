@@ -10,8 +10,10 @@ import torch
 
 from support import old_bitsandbytes, sim_gpu
 from support.ranks import require_sim_gpu
+from support.sampling import slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SCRIPTS = sorted({path.name for path in EXAMPLES.glob("*.py")} - {"demo.py"})
 WATCHER = Path(__file__).parents[1] / "watch_script.py"
 
 
@@ -61,9 +63,8 @@ def assert_restored(saved, shards):
             assert torch.equal(restored, whole), f"the {name} is not the saved one"
 
 
-@pytest.mark.parametrize(
-    "script", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"demo.py"})
-)
+# Each takes four new processes, which import their libraries.
+@pytest.mark.parametrize("script", [x if x == "fsdp2.py" else slow(x) for x in SCRIPTS])
 def test_an_example_resumes_on_another_device_and_number_of_ranks(script, tmp_path):
     if script == "with_trainer.py":  # under FSDP, Trainer reads other files than without
         check_resume(script, "cpu", "cpu", tmp_path / "checkpoint")
@@ -72,6 +73,7 @@ def test_an_example_resumes_on_another_device_and_number_of_ranks(script, tmp_pa
         check_resume(script, "cpu", "sim", tmp_path / "checkpoint")
 
 
+@pytest.mark.slow
 def test_the_demo(gpu):
     first, *lines = output_of(gpu, EXAMPLES / "demo.py", "--steps", 10).splitlines()
     assert f"on {gpu}," in first

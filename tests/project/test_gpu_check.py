@@ -9,6 +9,7 @@ import pytest
 from support.ranks import require_sim_gpu
 
 
+@pytest.mark.slow
 def test_a_check_on_the_simulated_gpu(tmp_path):
     """Whichever check is run, the patterns of all the checks must match tests."""
     require_sim_gpu()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -123,11 +122,6 @@ LAYOUTS = {
     "fsdp2-hsdp": lambda model, device: _fsdp2(model, mesh_2d(device)),
     "fsdp2-tp": _fsdp2_tp,
 }
-
-
-def skip_if_it_needs_a_gpu(layout, device):
-    if device == "cpu" and layout.startswith("fsdp1") and layout.endswith("offload"):
-        pytest.skip("FSDP1 pins the parameters that it offloads, which takes a GPU")
 
 
 @dataclass(frozen=True)
