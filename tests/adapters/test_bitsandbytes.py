@@ -140,6 +140,7 @@ def resume_paged(name, sharded, device, folder):
         assert torch.equal(*(getattr(p, "_local_tensor", p) for p in (old, new)))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(
     "name",
@@ -175,7 +176,7 @@ def resume_paged_in_a_framework(job, folder):
     assert {*map(id, large)} <= {*map(id, allocated)}
 
 
-@pytest.mark.sample
+@pytest.mark.sample("layout")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("framework", ["accelerate", "Lightning", "Fabric"])
 def test_the_frameworks_leave_paged_buffers_where_they_are(framework, layout, gpu, tmp_path):

@@ -167,6 +167,7 @@ def peak_growth(source, target, folder):
     return peak() - before
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_even_with_one_huge_tensor(tmp_path):
     source = save(tmp_path / "large.pt", size=(48 << 10, 1 << 10))  # two moments of 192 MiB
     for target in ("dcp", "packed", "torch"):

@@ -223,7 +223,7 @@ def refuse_then_save_again(job, folder):
     assert not list(folder.glob("**/.unfinished*"))
 
 
-@pytest.mark.sample("framework")
+@pytest.mark.sample("layout")
 @pytest.mark.parametrize(
     ("framework", "layout", "files", "last_file", "checkpoint"),
     [

@@ -18,6 +18,7 @@ from support.frameworks import (
     world_size_for,
 )
 from support.ranks import run_ranks
+from support.sampling import slow
 from support.versions import is_before
 
 LIBRARIES = ["ao.AdamW8bit", "bnb.AdamW8bit"]
@@ -41,7 +42,7 @@ def resume(jobs, folder, **options):
     run_ranks(world_size_for(jobs[0]), check_each, jobs, folder, **options)
 
 
-@pytest.mark.sample("framework,layout", "framework,files")
+@pytest.mark.sample("framework,files", "layout")
 @pytest.mark.parametrize(("layout", "files"), LAYOUTS)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_an_exact_resume(framework, layout, files, gpu, tmp_path):
@@ -53,7 +54,7 @@ def test_an_exact_resume(framework, layout, files, gpu, tmp_path):
     resume([Job(framework, layout, files, name, device=gpu) for name in names], tmp_path)
 
 
-@pytest.mark.sample
+@pytest.mark.sample("layout")
 @pytest.mark.parametrize(
     ("framework", "layout", "files"),
     [
@@ -65,7 +66,7 @@ def test_what_the_frameworks_allow_on_the_cpu(framework, layout, files, tmp_path
     resume([Job(framework, layout, files, name, device="cpu") for name in LIBRARIES], tmp_path)
 
 
-@pytest.mark.sample
+@pytest.mark.sample("options")
 @pytest.mark.parametrize(("layout", "files"), SHARDED)
 @pytest.mark.parametrize(
     ("framework", "options"),
@@ -96,7 +97,7 @@ def test_parameters_that_are_offloaded_to_the_cpu(framework, layout, tmp_path):
 
 
 @needs_use_dcp
-@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("layout", [slow("fsdp1"), "fsdp2"])
 def test_accelerate_without_dcp(layout, tmp_path):
     resume(
         [Job("accelerate", layout, "sharded", name, ("no-dcp",)) for name in LIBRARIES], tmp_path
@@ -157,7 +158,7 @@ def check_conversion(folder, expected):
     torch.testing.assert_close({k: v for k, v in found.items() if v}, expected, rtol=0, atol=0)
 
 
-@pytest.mark.sample
+@pytest.mark.sample("layout", "files")
 @pytest.mark.parametrize(("layout", "files"), SHARDED)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_another_number_of_ranks(framework, layout, files, tmp_path):

@@ -107,7 +107,7 @@ def test_the_frameworks_loader(tmp_path):
     run_ranks(2, for_each_case, check_the_frameworks_loader, tmp_path, cases)
 
 
-@pytest.mark.sample
+@pytest.mark.sample("name")
 @pytest.mark.parametrize(
     ("framework", "name", "layout", "files"),
     [

@@ -114,7 +114,7 @@ def test_a_flat_parameter_takes_the_highest_step_of_its_parts(tmp_path):
 FAMILY = [*KINDS, "torch.Adam", "torch.AdamW-fused", "bnb.PagedAdam32bit"]
 
 
-@pytest.mark.sample
+@pytest.mark.sample("route")
 @pytest.mark.parametrize("route", ["dcp", "per-rank", "packed"])
 @pytest.mark.parametrize("source", [*FAMILY, "ao.AdamW8bit-amsgrad"])
 def test_any_adam_loads_any_adam(source, route, device, tmp_path):

@@ -59,6 +59,7 @@ def test_every_dtype_and_arrays_longer_than_a_slice(dtype, tmp_path):
     assert torch.equal(new.data.view(torch.uint8), saved.data.view(torch.uint8))
 
 
+@pytest.mark.slow
 def test_what_ranks_send_and_read_grows_no_faster_than_the_ranks():
     script = Path(__file__).parents[2] / "benchmarks" / "scale.py"
     command = [sys.executable, script, "--layers", "1", "--ranks", "512", "4096"]

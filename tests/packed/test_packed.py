@@ -67,7 +67,7 @@ def test_every_layout(layout, route, rank_device, tmp_path):
     run_ranks(world_size, check_without_encoding, setups, route, tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
+@pytest.mark.parametrize("layout", [slow("fsdp1"), "fsdp1-flat", slow("fsdp2")])
 def test_ordinary_optimizers_and_saving_before_the_first_step(layout, tmp_path):
     run_ranks(2, check_each, [Setup(name, layout) for name in ORDINARY], "packed", tmp_path)
     run_ranks(2, check_each, [Setup("ao.AdamW8bit", layout)], "packed", tmp_path, at=0)
@@ -113,7 +113,9 @@ def save_without_gathering(layout, folder):
         save(folder, run.model, run.optimizer)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-hsdp", "fsdp2-hsdp", "fsdp2-tp"])
+@pytest.mark.parametrize(
+    "layout", ["ddp", slow("fsdp1"), "fsdp1-hsdp", slow("fsdp2-hsdp"), slow("fsdp2-tp")]
+)
 def test_replicas_are_written_once_and_the_ranks_share_the_work(layout, tmp_path):
     save_without_gathering("single", tmp_path / "alone")
     run_ranks(4, save_without_gathering, layout, tmp_path / "shared")

@@ -92,6 +92,7 @@ def load_elsewhere(sharding, folder):
     return resumed[1].state_dict()["state"][1] if sharding == "whole" else None
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("how", [save, async_save])
 def test_local_sgd(how, rank_device, tmp_path):
     run_ranks(2, resume_local_sgd, "whole", how, rank_device, tmp_path)

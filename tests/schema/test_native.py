@@ -40,6 +40,7 @@ def test_every_library_s_own_state_dict(name, tmp_path):
     check_adoption(Setup(name), "per-rank", tmp_path)
 
 
+@pytest.mark.sample("layout")
 @pytest.mark.parametrize(
     ("name", "layout", "route"),
     [

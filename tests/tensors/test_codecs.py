@@ -124,6 +124,7 @@ def test_decoding_matches_the_library_and_encoding_undoes_it(library, signed, sa
         check_round_trip(library, signed, values)
 
 
+@pytest.mark.sample
 @given(data=st.data())
 def test_any_blocks_survive_a_round_trip(library, signed, data):
     check_round_trip(library, signed, data.draw(a_few_blocks(library, signed)))
@@ -160,6 +161,7 @@ def test_fresh_values_land_within_one_step(library, signed, samples):
         check_rounding(library, signed, values)
 
 
+@pytest.mark.sample
 @given(data=st.data())
 def test_any_blocks_land_within_one_step(library, signed, data):
     check_rounding(library, signed, data.draw(a_few_blocks(library, signed)))

@@ -32,6 +32,7 @@ def convert_both_ways(name, bytes_per_element, magnitude, device):
     assert 8 * NUMEL <= host < 8 * NUMEL + 16 * MIB
 
 
+@pytest.mark.sample("bytes_per_element")
 @pytest.mark.parametrize(
     ("name", "bytes_per_element", "magnitude"),
     [

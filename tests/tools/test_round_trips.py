@@ -60,7 +60,7 @@ def round_trips(name, layout, route, is_wrapped, folder):
         assert torch.equal(resumed.train(3).weights(), expected), target
 
 
-@pytest.mark.sample("route", "is_wrapped")
+@pytest.mark.sample("is_wrapped")
 @pytest.mark.parametrize(
     ("name", "layout", "route", "is_wrapped"),
     [
