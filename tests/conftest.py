@@ -57,8 +57,9 @@ def pytest_collection_modifyitems(items):
     mark_slow_cases(items)
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     gc.freeze()  # or each full collection would walk through all that the tests have imported
+    session.config.add_cleanup(gc.unfreeze)  # or Triton would report them as leaks at exit
 
 
 @pytest.fixture(scope="session", autouse=True)
