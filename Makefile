@@ -37,12 +37,12 @@ test-versions: test-oldest test-newest
 test-oldest test-newest: test-%: $(VENV)-%/.installed
 	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
 
-# Pins nothing, so each run installs anew whatever has been released since.
+# Each run installs anew whatever has been released since. Only tests/no-deps.txt stays pinned,
+# because the stand-ins that run those two libraries on the CPU are written for those releases.
 test-latest: $(VENV)-uv/.installed
 	$(UV) venv --quiet --clear --no-python-downloads --python $(PYTHON_newest) $(VENV)-latest
 	$(UV) pip install --python $(VENV)-latest --upgrade --editable ".[dev]"
-	sed 's/==.*//' tests/no-deps.txt \
-		| $(UV) pip install --python $(VENV)-latest --upgrade --no-deps --target $(VENV)-latest/no-deps -r -
+	$(UV) pip install --python $(VENV)-latest --no-deps --target $(VENV)-latest/no-deps -r tests/no-deps.txt
 	$(VENV)-latest/bin/python $(PYTEST) $(ARGS)
 
 gpu-check: $(READY)
