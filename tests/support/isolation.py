@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 _SEED = 271828  # not one that a test would choose, so that "another seed" is another
-_MAX_GROUPS = 40  # each has threads and sockets, and DTensor's caches may still refer to it
+_MAX_GROUPS = 16  # each has a thread that polls, and DTensor's caches may still refer to it
 _WATCHED_MODULES = ("fsdp_lowbit_state", "support", "bitsandbytes.functional")
 
 

@@ -10,6 +10,7 @@ lasting change: see `support.isolation`.
 import contextlib
 import multiprocessing
 import os
+import signal
 import tempfile
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
@@ -49,6 +50,7 @@ def run_ranks(world_size, function, *args, backend=None, fresh=False, timeout=12
         return ranks.call(function, args, kwargs, timeout)
     finally:
         if pool is not None and ranks.are_reusable:
+            ranks.pause()
             pool[world_size, backend] = ranks
         else:
             ranks.stop()
@@ -111,11 +113,16 @@ class _Ranks:
 
     def call(self, function, args, kwargs, timeout):
         self.are_reusable = False
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             rank_process.send(pipe, (function, args, kwargs))
         answers = self._collect(timeout)
         self.are_reusable = not any(answer.lasting_changes for answer in answers)
         return [answer.result for answer in answers]
+
+    def pause(self):
+        """Until the next call. Each gloo group has a thread that polls even while it is idle."""
+        self._signal(signal.SIGSTOP)
 
     def stop(self):
         for process in self._processes:
@@ -124,6 +131,11 @@ class _Ranks:
             process.join()
             pipe.close()
         self._folder.cleanup()
+
+    def _signal(self, number):
+        for process in self._processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
 
     def _collect(self, timeout):
         answers, failure = {}, None
