@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.schema import native, rules
-from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
-from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.schema import algorithms, native, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros
 
@@ -56,7 +54,7 @@ class Adapter(ABC):
         counts_by_group: Whether a group has one step count for all its parameters.
     """
 
-    algorithm: Algorithm = ADAM
+    algorithm: algorithms.Algorithm = algorithms.ADAM
     flags: frozenset[str] = frozenset()
     mixin: ClassVar[type | None] = None
     counts_by_group: ClassVar[bool] = False
@@ -123,7 +121,7 @@ class Adapter(ABC):
 
     def check_saved_state(
         self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
-    ) -> Iterator[Problem]:
+    ) -> Iterator[rules.Problem]:
         """Yield the reasons why state with these shared fields and moments cannot be loaded."""
         yield from rules.check_fields(self.algorithm, slot.group, dtypes)
         yield from rules.check_step(shared.get("step"))

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.schema import algorithms, native
-from fsdp_lowbit_state.schema.param_groups import ADEMAMIX_SETTINGS
+from fsdp_lowbit_state.schema import algorithms, native, param_groups
 from fsdp_lowbit_state.tensors.moments import Moment
 
 _ALGORITHMS = {
@@ -106,7 +105,7 @@ class BitsAndBytesAdapter(Adapter):
             name = _WITHOUT_CLIPPING.get(name, name)
         self.algorithm = _ALGORITHMS[name]
         if self.algorithm != algorithms.ADEMAMIX:
-            self.flags = ADEMAMIX_SETTINGS
+            self.flags = param_groups.ADEMAMIX_SETTINGS
         self._has_checked_overrides = False
         self._note_overrides()
 

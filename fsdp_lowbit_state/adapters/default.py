@@ -10,9 +10,7 @@ from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.schema import native, rules
-from fsdp_lowbit_state.schema.algorithms import Algorithm, Kind
-from fsdp_lowbit_state.schema.rules import Problem
+from fsdp_lowbit_state.schema import algorithms, native, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment
 
@@ -24,7 +22,7 @@ class DefaultAdapter(Adapter):
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self.algorithm = Algorithm(type(optimizer).__name__)
+        self.algorithm = algorithms.Algorithm(type(optimizer).__name__)
 
     def allocate(self, slot: Slot) -> None:
         self.optimizer.state[slot.param] = {}  # only a checkpoint can tell which fields it needs
@@ -42,9 +40,9 @@ class DefaultAdapter(Adapter):
         shared, moments = {}, {}
         for name, value in self.state(slot).items():
             match _kind(name, value, slot.param):
-                case Kind.MOMENT:
+                case algorithms.Kind.MOMENT:
                     moments[name] = PlainMoment(sharding.local(value))
-                case Kind.SHARED:
+                case algorithms.Kind.SHARED:
                     shared[name] = value
                 case _:
                     why = f"its {name!r} is not shaped like it, so it cannot be packed"
@@ -53,7 +51,7 @@ class DefaultAdapter(Adapter):
 
     def check_saved_state(
         self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
-    ) -> Iterator[Problem]:
+    ) -> Iterator[rules.Problem]:
         for name, dtype in dtypes.items():
             yield from rules.check_not_quantized(name, dtype)
 
@@ -71,12 +69,12 @@ class DefaultAdapter(Adapter):
         return {name: PlainMoment(sharding.local(state[name])) for name in dtypes}
 
 
-def _kind(name: str, value: Any, param: Tensor) -> Kind | None:
+def _kind(name: str, value: Any, param: Tensor) -> algorithms.Kind | None:
     if not isinstance(value, Tensor):
-        return Kind.SHARED if isinstance(value, int | float | None) else None
+        return algorithms.Kind.SHARED if isinstance(value, int | float | None) else None
     is_placed_alike = getattr(value, "placements", None) == getattr(param, "placements", None)
     if name != "step" and value.shape == param.shape and is_placed_alike:
-        return Kind.MOMENT
+        return algorithms.Kind.MOMENT
     # Factors such as Adafactor's count as shared only if the parameter is not sharded.
     limit = _MAX_FACTOR if not isinstance(param, DTensor) and param.dim() > 1 else 1
-    return Kind.SHARED if type(value) is Tensor and value.numel() <= limit else None
+    return algorithms.Kind.SHARED if type(value) is Tensor and value.numel() <= limit else None

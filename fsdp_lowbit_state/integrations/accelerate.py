@@ -20,17 +20,9 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import folders, loading
-from fsdp_lowbit_state.integrations.accelerate_fsdp import (
-    full_file,
-    has_protected_optimizer,
-    optimizer_folder,
-)
-from fsdp_lowbit_state.integrations.switch import OTHER_ENGINES
-from fsdp_lowbit_state.optimizer.attach import is_portable, is_protected
-from fsdp_lowbit_state.optimizer.wrappers import stateful_wrapper
-from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.integrations import accelerate_fsdp, folders, loading, switch
+from fsdp_lowbit_state.optimizer import attach, wrappers
+from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.files import PathLike, local_path
 
@@ -44,7 +36,7 @@ def _wrap_optimizer(
     scaler: Any = None,
 ) -> None:
     """accelerate would place the state by moving a state dict, all in fp32, to the GPU."""
-    if not is_portable(optimizer):
+    if not attach.is_portable(optimizer):
         return original(self, optimizer, device_placement, scaler)
     original(self, optimizer, False, scaler)
     self.device_placement = device_placement
@@ -67,7 +59,7 @@ def _save_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not has_protected_optimizer(self):
+    if not accelerate_fsdp.has_protected_optimizer(self):
         return original(self, output_dir, *args, **kwargs)
     with _patched_for(self):
         # With automatic naming, accelerate picks a new folder and refuses one that exists.
@@ -85,7 +77,7 @@ def _load_state(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not has_protected_optimizer(self):
+    if not accelerate_fsdp.has_protected_optimizer(self):
         return original(self, input_dir, *args, **kwargs)
     if input_dir is not None:
         input_dir = str(folder := local_path(input_dir))
@@ -112,7 +104,7 @@ def require_known_sharding(
     accelerator: Any, models: Sequence[nn.Module], optimizers: Sequence[Any]
 ) -> None:
     """Without a plugin, accelerate assumes that all ranks have rank 0's state."""
-    if accelerator.distributed_type.name in ("FSDP", *OTHER_ENGINES):
+    if accelerator.distributed_type.name in ("FSDP", *switch.OTHER_ENGINES):
         return
     params: list[Any] = [param for model in models for param in model.parameters()]
     params += [slot.param for optimizer in optimizers for slot in slots(optimizer)]
@@ -138,20 +130,20 @@ def _is_sharded(param: Any) -> bool:
 
 def has_portable_state(optimizer: Any) -> bool:
     """Whether the state dict is sure to have torch's usual structure."""
-    return is_portable(optimizer) and stateful_wrapper(optimizer) is None
+    return attach.is_portable(optimizer) and wrappers.stateful_wrapper(optimizer) is None
 
 
 def save_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:
     """Without FSDP, only the optimizers are packed. The weights stay in their usual files."""
     for index, optimizer in enumerate(optimizers):
         model = loading.owner(optimizer, models)
-        api.save(optimizer_folder(folder, index), model, optimizer, weights="none")
+        api.save(accelerate_fsdp.optimizer_folder(folder, index), model, optimizer, weights="none")
 
 
 def load_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:
     for index, optimizer in enumerate(optimizers):
         model = loading.owner(optimizer, models)
-        api.load(optimizer_folder(folder, index), model, optimizer, weights="none")
+        api.load(accelerate_fsdp.optimizer_folder(folder, index), model, optimizer, weights="none")
 
 
 def _save_accelerator_state(
@@ -167,8 +159,8 @@ def _save_accelerator_state(
         save_packed_optimizers(optimizers, models, output_dir)
         return original(output_dir, weights, [], *args, **kwargs)
     location = original(output_dir, weights, optimizers, *args, **kwargs)
-    if any(map(is_protected, optimizers)):
-        folders.remove_packed(optimizer_folder(output_dir))
+    if any(map(attach.is_protected, optimizers)):
+        folders.remove_packed(accelerate_fsdp.optimizer_folder(output_dir))
     return location
 
 
@@ -188,14 +180,14 @@ def _load_accelerator_state(
 ) -> Any:
     """Without FSDP, keep the fp32 state off the GPU, and refuse a checkpoint that has none."""
     others = (schedulers, dataloaders, process_index, scaler)
-    if not any(map(is_protected, optimizers)):
+    if not any(map(attach.is_protected, optimizers)):
         return original(input_dir, models, optimizers, *others, map_location, *args, **kwargs)
-    if is_packed(optimizer_folder(input_dir)):
+    if catalog.is_packed(accelerate_fsdp.optimizer_folder(input_dir)):
         load_packed_optimizers(optimizers, models, input_dir)
         optimizers = []
     with failing_together():
         for index, optimizer in enumerate(optimizers):
             if has_portable_state(optimizer):
-                path = full_file(input_dir, OPTIMIZER_NAME, index)
+                path = accelerate_fsdp.full_file(input_dir, OPTIMIZER_NAME, index)
                 loading.require_state(optimizer, loading.read_file(path))
         return original(input_dir, models, optimizers, *others, "cpu", *args, **kwargs)

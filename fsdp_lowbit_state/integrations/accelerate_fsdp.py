@@ -18,18 +18,15 @@ from torch.serialization import safe_globals
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import folders, loading
-from fsdp_lowbit_state.integrations.peft import require_adapters, restoring_adapters
-from fsdp_lowbit_state.optimizer import history
-from fsdp_lowbit_state.optimizer.attach import is_protected
+from fsdp_lowbit_state.integrations import folders, loading, peft
+from fsdp_lowbit_state.optimizer import attach, history
 from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
-from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 
 
 def has_protected_optimizer(accelerator: Any) -> bool:
-    return any(map(is_protected, accelerator._optimizers))
+    return any(map(attach.is_protected, accelerator._optimizers))
 
 
 def _model_folder(folder: Any, index: int) -> Path:
@@ -133,7 +130,7 @@ def _load_fsdp_model(
     load = functools.partial(original, fsdp_plugin, accelerator, model, input_dir, model_index)
     if not has_protected_optimizer(accelerator):
         return load(adapter_only, *args, **kwargs)
-    if is_packed(folder := _model_folder(input_dir, model_index)):
+    if catalog.is_packed(folder := _model_folder(input_dir, model_index)):
         return api.load(folder, model, weights=_weights(model, adapter_only))
     use_dcp = _uses_dcp(*args, **kwargs)
     is_gathered = _gathers_adapters(fsdp_plugin, model, adapter_only)
@@ -143,13 +140,13 @@ def _load_fsdp_model(
             if accelerator.is_main_process or not accelerator.is_fsdp2:
                 weights = loading.read_file(full_file(input_dir, FSDP_MODEL_NAME, model_index))
                 if is_gathered:
-                    require_adapters(model, weights)
+                    peft.require_adapters(model, weights)
         elif not use_dcp:
             _read_rank_file(input_dir, FSDP_MODEL_NAME, model_index)
     is_fsdp1_lora = adapter_only and not accelerator.is_fsdp2 and is_peft_model(model)
     with (
         contextlib.nullcontext() if use_dcp else allowing_sharded_tensors(),
-        restoring_adapters(model) if is_fsdp1_lora else contextlib.nullcontext(),
+        peft.restoring_adapters(model) if is_fsdp1_lora else contextlib.nullcontext(),
         _trainable_only() if is_gathered else contextlib.nullcontext(),
     ):
         return load(adapter_only and not is_gathered, *args, **kwargs)
@@ -172,12 +169,12 @@ def _load_fsdp_optimizer(
         model = loading.owner(optimizer, [model, *accelerator._models])
         models = enumerate(accelerator._models)
         index = next((i for i, one in models if loading.trains(optimizer, one)), 0)
-        if is_packed(folder := _model_folder(input_dir, index)):
+        if catalog.is_packed(folder := _model_folder(input_dir, index)):
             optimizers = _optimizers_of(accelerator, model)
             if unwrap(optimizer) is unwrap(optimizers[0]):  # the first call loads them all
                 api.load(folder, model, optimizers, weights="none")
             return
-    if not is_protected(optimizer):
+    if not attach.is_protected(optimizer):
         where = (input_dir, optimizer_index, adapter_only)
         return original(fsdp_plugin, accelerator, optimizer, model, *where, *args, **kwargs)
 

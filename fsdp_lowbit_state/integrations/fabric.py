@@ -18,8 +18,7 @@ from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.optimizer.attach import is_protected
 from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
 from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers
-from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.files import local_path
 
@@ -61,7 +60,7 @@ class _LowBit(Strategy):
         self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         path = loading.finished_checkpoint(self.broadcast(path))
-        if state and is_packed(path):
+        if state and catalog.is_packed(path):
             return _load_packed(
                 path, state if isinstance(state, dict) else {"model": state}, strict
             )

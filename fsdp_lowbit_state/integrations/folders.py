@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from fsdp_lowbit_state.formats import unfinished
 from fsdp_lowbit_state.optimizer.wrappers import unwrap
-from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.packed.format import writer
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.local import open_storage
@@ -48,7 +47,7 @@ def _is_first_rank() -> bool:
 
 def remove_packed(folder: Path) -> None:
     """After a stock save, remove the older packed one in its place, which a load would prefer."""
-    if _is_first_rank() and is_packed(folder):
+    if _is_first_rank() and catalog.is_packed(folder):
         writer.delete(open_storage(folder))
         with contextlib.suppress(OSError):  # the stock files may be in it
             folder.rmdir()

@@ -21,10 +21,8 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import folders, loading
-from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
-from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
-from fsdp_lowbit_state.packed import api
-from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.optimizer import checkpointable, wrappers
+from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.packed.format import values
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.files import local_path
@@ -67,7 +65,7 @@ class _LowBit(Strategy):
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            make_fsdp_checkpointable(optimizer)
+            checkpointable.make_fsdp_checkpointable(optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -85,7 +83,7 @@ class _LowBit(Strategy):
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         path = loading.finished_checkpoint(self.broadcast(checkpoint_path))
         state = self.lightning_module.trainer.state
-        if is_packed(path):
+        if catalog.is_packed(path):
             optimizers = self.optimizers if state.fn == TrainerFn.FITTING else []
             rest = _TrainerState({}, *args, **kwargs)  # `weights_only`, which Lightning 2.5 lacks
             api.load(path, self.model, optimizers, extra={"lightning": rest})
@@ -113,12 +111,12 @@ class _LowBit(Strategy):
         return checkpoint
 
     def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
-        require_stateless_wrappers(optimizer)
+        wrappers.require_stateless_wrappers(optimizer)
         if self._is_packed:
             return {}
         # The stock strategies replace names with numbers, which fails for flat parameters.
         options = StateDictOptions(full_state_dict=is_full, cpu_offload=True)
-        return get_optimizer_state_dict(self.model, unwrap(optimizer), options=options)
+        return get_optimizer_state_dict(self.model, wrappers.unwrap(optimizer), options=options)
 
 
 class LowBitFSDPStrategy(_LowBit, FSDPStrategy):

@@ -19,12 +19,8 @@ from torch.distributed.fsdp import FSDPModule
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.optimizer import by_name
-from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
-from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, is_flat
+from fsdp_lowbit_state.optimizer import attach, by_name, parameters, templates, wrappers
 from fsdp_lowbit_state.optimizer.routes import full_state, placeholders
-from fsdp_lowbit_state.optimizer.templates import Origin
-from fsdp_lowbit_state.optimizer.wrappers import unwrap
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import rules, state_dicts
 from fsdp_lowbit_state.schema.rules import Problem
@@ -71,7 +67,7 @@ def require_state(optimizer: Any, state_dict: Any) -> Any:
     """Refuse a state dict that would load, but restore nothing."""
     state_dicts.check_outline(state_dict)
     # With the default adapter we cannot know: plain SGD has no state.
-    if is_portable(optimizer) and not any(state_dict["state"].values()):
+    if attach.is_portable(optimizer) and not any(state_dict["state"].values()):
         raise InvalidStateError(
             "The checkpoint holds no optimizer state, so resuming would silently start the "
             "optimizer afresh. Use another checkpoint, or load only the model's weights."
@@ -87,7 +83,7 @@ def load_state_dict(
     broadcast: bool = False,
 ) -> None:
     """Load this rank's shards, or whole tensors. With ``broadcast``, only rank 0 has those."""
-    optimizer, index = unwrap(optimizer), ParameterIndex.of(model)
+    optimizer, index = wrappers.unwrap(optimizer), parameters.ParameterIndex.of(model)
     with failing_together():
         if not broadcast or torch.distributed.get_rank() == 0:
             if not state_dicts.has_names(require_state(optimizer, state_dict)):
@@ -102,8 +98,8 @@ def load_state_dict(
 
 def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) -> None:
     """Load what a DCP folder holds under ``key``. The template is made from its metadata."""
-    optimizer = unwrap(optimizer)
-    index = ParameterIndex.of(model)
+    optimizer = wrappers.unwrap(optimizer)
+    index = parameters.ParameterIndex.of(model)
     with failing_together():
         groups, entries = _outline(Path(folder), key)
         extras = {(name,): entries.pop(name)[()] for name in [*entries] if () in entries[name]}
@@ -120,7 +116,7 @@ def load_folder(model: nn.Module, optimizer: Any, folder: PathLike, key: str) ->
     )
     full_state.allocate_if_needed(optimizer, shapes)
     with failing_together():
-        maker = placeholders.EntryMaker(Origin(optimizer, model))
+        maker = placeholders.EntryMaker(templates.Origin(optimizer, model))
         state = {name: maker.make(matches[name], params[name], x) for name, x in entries.items()}
         state |= placeholders.tree(extras)
     # Two loads: in one, an empty shard under FSDP1 makes DCP take the groups for its old format.
@@ -146,7 +142,7 @@ def _other_algorithm(
 ) -> Iterator[Problem]:
     """Notice from the metadata that another algorithm saved the folder."""
     remedy = "Resume with the optimizer that saved it."
-    if not is_portable(optimizer):
+    if not attach.is_portable(optimizer):
         expected = optimizer.defaults.keys() & optimizer.param_groups[0].keys()
         if missing := sorted({key for group in groups or () for key in expected - group.keys()}):
             name = type(optimizer).__name__
@@ -157,7 +153,7 @@ def _other_algorithm(
         "`fsdp-lowbit-state convert --to dcp` makes of it."
     )
     algorithm, group_of = (
-        adapter_of(optimizer).algorithm,
+        attach.adapter_of(optimizer).algorithm,
         {x.param: x.group for x in slots(optimizer)},
     )
     for name, items in entries.items():
@@ -171,7 +167,9 @@ def _other_algorithm(
 def _by_number(model: nn.Module, optimizer: Any, groups: Any) -> Iterable[tuple[int, torch.Tensor]]:
     """Lightning's sharded strategies number the model's parameters, and torch the optimizer's."""
     sizes = [len(group["params"]) for group in optimizer.param_groups]
-    if any(map(is_flat, model.parameters())) or sizes != [len(group["params"]) for group in groups]:
+    if any(map(parameters.is_flat, model.parameters())) or sizes != [
+        len(group["params"]) for group in groups
+    ]:
         raise InvalidStateError(
             "The checkpoint numbers its parameters instead of naming them, so it needs an "
             "optimizer with the same groups and, under FSDP1, use_orig_params=True."

@@ -12,8 +12,7 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import accelerate, folders, loading
-from fsdp_lowbit_state.integrations.accelerate_fsdp import optimizer_folder
+from fsdp_lowbit_state.integrations import accelerate, accelerate_fsdp, folders, loading
 from fsdp_lowbit_state.optimizer.attach import is_protected
 from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -41,7 +40,7 @@ def _load_optimizer_and_scheduler(
             trainer.load_fsdp_optimizer(
                 plugin, self.accelerator, self.optimizer, self.model, checkpoint
             )
-        elif is_packed(optimizer_folder(folder)):
+        elif is_packed(accelerate_fsdp.optimizer_folder(folder)):
             accelerate.load_packed_optimizers([self.optimizer], [self.model], folder)
         else:
             state_dict = loading.read_file(folder / trainer.OPTIMIZER_NAME)
@@ -63,7 +62,7 @@ def _save_optimizer_and_scheduler(
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, trainer.SCHEDULER_NAME))
     else:
         original(self, output_dir)
-        folders.remove_packed(optimizer_folder(output_dir))
+        folders.remove_packed(accelerate_fsdp.optimizer_folder(output_dir))
 
 
 @upstream.save_checkpoint.patch

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.optimizer import restoring, templates
-from fsdp_lowbit_state.schema import param_groups, rules
-from fsdp_lowbit_state.schema.algorithms import MASTER
+from fsdp_lowbit_state.schema import algorithms, param_groups, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, to_host
 
@@ -84,9 +83,9 @@ def _export(adapter: Adapter, slot: Slot) -> dict[str, Tensor]:
         step, shards = 0, _zeros(adapter, slot.group, slot.param)
         if adapter.algorithm.has_masters:
             weights = sharding.local(slot.param)
-            shards[MASTER] = host_zeros(weights.shape, _portable_dtype(weights))
+            shards[algorithms.MASTER] = host_zeros(weights.shape, _portable_dtype(weights))
             if not weights.is_meta:
-                PlainMoment(shards[MASTER]).fill(PlainMoment(weights))
+                PlainMoment(shards[algorithms.MASTER]).fill(PlainMoment(weights))
     return {"step": _step_tensor(step)} | {
         name: sharding.sharded_like(slot.param, shard) for name, shard in shards.items()
     }

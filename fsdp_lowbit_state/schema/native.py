@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.schema import algorithms
-from fsdp_lowbit_state.schema.algorithms import Algorithm
 from fsdp_lowbit_state.tensors.codecs import Codec, float_codebook
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, QuantizedMoment
 
@@ -95,8 +94,8 @@ def is_bnb_state(state: Mapping[str, Any]) -> bool:
 
 
 def guess_bnb_algorithm(
-    state: Mapping[str, Any], group: Mapping[str, Any], expected: Algorithm | None
-) -> Algorithm:
+    state: Mapping[str, Any], group: Mapping[str, Any], expected: algorithms.Algorithm | None
+) -> algorithms.Algorithm:
     """The algorithm that wrote an unnested ``state``. An ambiguous case goes to ``expected``.
 
     bitsandbytes saves no name, but each of its optimizers fills in the settings differently.
@@ -154,7 +153,7 @@ def change_bnb_layout(state: dict[str, Any], old: BnbLayout, new: BnbLayout) -> 
 
 def bnb_moments(
     state: Mapping[str, Any],
-    algorithm: Algorithm,
+    algorithm: algorithms.Algorithm,
     device: torch.device,
     layout: BnbLayout | None = None,
 ) -> dict[str, Moment]:

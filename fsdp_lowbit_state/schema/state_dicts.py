@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.schema import algorithms, native, param_groups
-from fsdp_lowbit_state.schema.algorithms import Algorithm
 
 
 def is_state_dict(value: Mapping[str, Any]) -> bool:
@@ -57,13 +56,13 @@ class ParsedEntry(NamedTuple):
 
     step: Any
     fields: dict[str, Any]
-    bnb_algorithm: Algorithm | None
+    bnb_algorithm: algorithms.Algorithm | None
 
 
 def parse_entry(
     entry: Mapping[str, Any],
     group: Mapping[str, Any],
-    expected: Algorithm | None = None,
+    expected: algorithms.Algorithm | None = None,
     live_group: Container[str] = (),
 ) -> ParsedEntry:
     """Parse an entry of a saved ``group``. The other arguments describe who loads it."""

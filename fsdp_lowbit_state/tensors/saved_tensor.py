@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.tensors import layout
-from fsdp_lowbit_state.tensors.codecs import Codec
-from fsdp_lowbit_state.tensors.layout import Box, Shape
-from fsdp_lowbit_state.tensors.moments import CPU_CHUNK, Moment, PlainMoment
+from fsdp_lowbit_state.tensors import codecs, layout, moments
 
 _MAX_SPAN = 1 << 23  # elements that are read at once to pick some columns out of them
 
@@ -20,7 +17,7 @@ class Precision(NamedTuple):
     """How a piece is stored: as codes if there is a codec, and otherwise in ``dtype``."""
 
     dtype: torch.dtype
-    codec: Codec | None = None
+    codec: codecs.Codec | None = None
 
     @classmethod
     def of(cls, moment: Any) -> "Precision":
@@ -53,8 +50,8 @@ class Piece(NamedTuple):
         kind: Within a tensor, pieces of one kind have one precision.
     """
 
-    box: Box
-    open: Callable[[bool], Moment]
+    box: layout.Box
+    open: Callable[[bool], moments.Moment]
     start: int = 0
     kind: Hashable = None
 
@@ -69,7 +66,7 @@ class SavedTensor:
         fingerprint: If the format has one, something that is equal for equal values.
     """
 
-    shape: Shape
+    shape: layout.Shape
     dtype: torch.dtype
     pieces: Sequence[Piece] = ()
     device: str = "cpu"
@@ -77,10 +74,10 @@ class SavedTensor:
 
     @classmethod
     def of(cls, values: Tensor) -> "SavedTensor":
-        return cls.of_moment(PlainMoment(values), values.dtype)
+        return cls.of_moment(moments.PlainMoment(values), values.dtype)
 
     @classmethod
-    def of_moment(cls, moment: Moment, dtype: torch.dtype) -> "SavedTensor":
+    def of_moment(cls, moment: moments.Moment, dtype: torch.dtype) -> "SavedTensor":
         piece = Piece(layout.whole(moment.shape), lambda verified: moment)
         return cls(tuple(moment.shape), dtype, [piece])
 
@@ -117,15 +114,17 @@ class SavedTensor:
         sides = zip(*(piece.box for piece in self.pieces), strict=True)
         return tuple((dim, n) for dim, own in enumerate(sides) if (n := len(set(own))) > 1)
 
-    def ranges(self, box: Box | None = None) -> list[tuple[int, int]]:
+    def ranges(self, box: layout.Box | None = None) -> list[tuple[int, int]]:
         """The start and the stop of each chunk of the tensor, or of a box in it."""
         numel = self.numel if box is None else layout.numel(box)
-        return [(at, min(at + CPU_CHUNK, numel)) for at in range(0, numel, CPU_CHUNK)]
+        return [
+            (at, min(at + moments.CPU_CHUNK, numel)) for at in range(0, numel, moments.CPU_CHUNK)
+        ]
 
-    def chunks(self, box: Box | None = None) -> Iterator[Tensor]:
+    def chunks(self, box: layout.Box | None = None) -> Iterator[Tensor]:
         return (self.read(start, stop, box) for start, stop in self.ranges(box))
 
-    def read(self, start: int, stop: int, box: Box | None = None) -> Tensor:
+    def read(self, start: int, stop: int, box: layout.Box | None = None) -> Tensor:
         """Return a verified range of the tensor's values, or of a box's, in row-major order."""
         box = layout.whole(self.shape) if box is None else box
         if len(self.pieces) == 1 and (piece := self.pieces[0]).box == box:
@@ -138,7 +137,7 @@ class SavedTensor:
             self.read_box(part, out.view(layout.sizes(part)))
         return values
 
-    def read_box(self, box: Box, out: Tensor | None = None) -> Tensor:
+    def read_box(self, box: layout.Box, out: Tensor | None = None) -> Tensor:
         """Copy the values in a box into ``out``, or into a new tensor on the host."""
         if out is None:
             out = torch.empty(layout.sizes(box), dtype=self.dtype, device="cpu")
@@ -165,7 +164,7 @@ class SavedTensor:
         return moment.values if _is_strided(moment) else moment.read(0, self.numel).view(self.shape)
 
 
-def _copy_box(moment: Any, piece: Piece, box: Box, out: Tensor) -> None:
+def _copy_box(moment: Any, piece: Piece, box: layout.Box, out: Tensor) -> None:
     """Copy a box that lies within a piece, whose values are in ``moment``."""
     first, last = layout.span(box, piece.box)
     if _is_strided(moment):  # flattening would copy the whole moment for each chunk
@@ -181,5 +180,5 @@ def _copy_box(moment: Any, piece: Piece, box: Box, out: Tensor) -> None:
             _copy_box(moment, piece, part, out[layout.within(part, box)])
 
 
-def _is_strided(moment: Moment) -> bool:
-    return isinstance(moment, PlainMoment) and not moment.values.is_contiguous()
+def _is_strided(moment: moments.Moment) -> bool:
+    return isinstance(moment, moments.PlainMoment) and not moment.values.is_contiguous()

@@ -16,7 +16,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import instances
 from fsdp_lowbit_state.tensors import layout
-from fsdp_lowbit_state.tensors.layout import Box
 
 _flat_offsets = WeakTensorKeyDictionary()
 
@@ -26,7 +25,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def box(tensor: Tensor) -> Box:
+def box(tensor: Tensor) -> layout.Box:
     """Where ``local(tensor)`` lies in ``tensor``.
 
     For an unpickled DTensor, this is the box of the rank that saved it.

@@ -18,11 +18,9 @@ from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import by_name, restoring, templates
+from fsdp_lowbit_state.optimizer import by_name, parameters, restoring, templates
 from fsdp_lowbit_state.optimizer.attach import is_portable
-from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, parameter_names
 from fsdp_lowbit_state.optimizer.routes import placeholders
-from fsdp_lowbit_state.optimizer.routes.placeholders import KeyPath
 from fsdp_lowbit_state.optimizer.templates import Origin
 from fsdp_lowbit_state.schema import param_groups, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER
@@ -38,7 +36,7 @@ class _Template:
     """
 
     def __init__(
-        self, root: KeyPath, node: Any, origins: Iterable[Origin], is_partial: bool
+        self, root: placeholders.KeyPath, node: Any, origins: Iterable[Origin], is_partial: bool
     ) -> None:
         self._root, self._node, self._is_partial = root, node, is_partial
         self._is_flat = "param_groups" not in node
@@ -52,11 +50,11 @@ class _Template:
         }
         self._has_model = all(origin.model is not None for origin in self._origins)
         self._is_numbered = not self._is_flat and not state_dicts.has_names(node)
-        self._index = ParameterIndex(
+        self._index = parameters.ParameterIndex(
             {p: own for x in self._origins for p, own in _names(x, self._is_numbered).items()}
         )
         self.unread: set[str] = set()
-        self.numbered: dict[str, KeyPath] = {}
+        self.numbered: dict[str, placeholders.KeyPath] = {}
         self.left_over: dict[str, set[str]] = {}
 
     def complete(self, metadata: Metadata) -> bool:
@@ -161,7 +159,7 @@ class _Template:
         elif is_in_model or not self._has_model:
             self.left_over[name] = {self._key("state", name, *path) for path in items}
 
-    def _split(self, key: str) -> KeyPath:
+    def _split(self, key: str) -> placeholders.KeyPath:
         return state_dicts.split_flat_key(key, self._index)
 
     def _key(self, *path: Any) -> str:
@@ -175,7 +173,7 @@ def _required_settings(optimizer: Any) -> Iterable[str]:
 
 def _names(origin: Origin, is_numbered: bool) -> dict[Tensor, list[str]]:
     if origin.model is not None and not is_numbered:
-        return parameter_names(origin.model)
+        return parameters.parameter_names(origin.model)
     return {s.param: [str(s.index if is_numbered else s.name)] for s in slots(origin.optimizer)}
 
 
@@ -188,17 +186,17 @@ def _settings(items: placeholders.Items, live: Mapping[str, Any]) -> dict[str, A
     return settings
 
 
-def _dotted(path: KeyPath) -> str:
+def _dotted(path: placeholders.KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def _get(node: Any, path: KeyPath) -> Any:
+def _get(node: Any, path: placeholders.KeyPath) -> Any:
     return _get(node[path[0]], path[1:]) if path else node
 
 
 def _find_marked(
-    node: Any, root: KeyPath, marks: Mapping[int, Origin]
-) -> Iterator[tuple[KeyPath, Any, set[Origin]]]:
+    node: Any, root: placeholders.KeyPath, marks: Mapping[int, Origin]
+) -> Iterator[tuple[placeholders.KeyPath, Any, set[Origin]]]:
     """Yield each marked state dict within ``node``, with its path and its origins."""
     if isinstance(node, list):
         for index, child in enumerate(node):

@@ -14,10 +14,7 @@ from fsdp_lowbit_state.adapters.base import Adapter, slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import by_name, portable, templates
-from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable, is_protected
-from fsdp_lowbit_state.optimizer.parameters import ParameterIndex, is_flat, parameter_names
-from fsdp_lowbit_state.optimizer.wrappers import unwrap
+from fsdp_lowbit_state.optimizer import attach, by_name, parameters, portable, templates, wrappers
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import rules, state_dicts
 
@@ -30,7 +27,7 @@ def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
     in which ``dcp.load`` would leave whichever count it read last.
     """
     optimizer, model = kwargs["optim"], kwargs["model"]
-    if not is_protected(optimizer):
+    if not attach.is_protected(optimizer):
         return original(**kwargs)
     own = {slot.param for slot in slots(optimizer) if slot.param.requires_grad}
     # Schedule-free leaves empty entries for frozen parameters, which FSDP1 takes for state.
@@ -48,7 +45,9 @@ def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
         if isinstance(entry, dict):
             scalars = {k: x.clone() for k, x in entry.items() if type(x) is Tensor and not x.dim()}
             state_dict["state"][name] = entry | scalars
-    origin = templates.Origin(unwrap(optimizer), model, kwargs.get("full_state_dict", True))
+    origin = templates.Origin(
+        wrappers.unwrap(optimizer), model, kwargs.get("full_state_dict", True)
+    )
     templates.mark(state_dict.get("param_groups", ()), origin)
     return state_dict
 
@@ -61,7 +60,7 @@ def _optim_state_dict_to_load_impl(
 
     FSDP1 would cut a tensor of any shape, cannot cut codes and scales, and pairs groups by order.
     """
-    if is_protected(optimizer := kwargs.get("optim")):
+    if attach.is_protected(optimizer := kwargs.get("optim")):
         group, rank0_only = kwargs.get("group"), kwargs.get("rank0_only", False)
         with failing_together(group) if rank0_only else contextlib.nullcontext():
             if not rank0_only or dist.get_rank(group) == 0:
@@ -74,16 +73,16 @@ def _fit_to_optimizer(
     state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool
 ) -> dict[str, Any]:
     state_dicts.check_outline(state_dict)
-    spelling, aliases = upstream.fsdp1_names(model), parameter_names(model)
-    index = ParameterIndex(
-        {p: own if is_flat(p) else own + aliases[p] for p, own in spelling.items()}
+    spelling, aliases = upstream.fsdp1_names(model), parameters.parameter_names(model)
+    index = parameters.ParameterIndex(
+        {p: own if parameters.is_flat(p) else own + aliases[p] for p, own in spelling.items()}
     )
     by_name.require_same_parameters(state_dict, optimizer, index)
     state_dict = by_name.select(state_dict, optimizer, index)
 
     units, state = upstream.fsdp1_units(model), state_dict["state"]
     shapes = _whole_shapes(units)
-    if not is_portable(optimizer):
+    if not attach.is_portable(optimizer):
         _check_shapes(state, shapes, units)
         return state_dict
     for keys in index.keys.values():  # the parts of a flat parameter must all have state, or none
@@ -91,7 +90,7 @@ def _fit_to_optimizer(
             state |= {key: {} for key in keys if key not in state}
     if not is_full:
         shapes = {name: shape for name, shape in shapes.items() if state.get(name) == {}}
-    adapter = adapter_of(optimizer)
+    adapter = attach.adapter_of(optimizer)
     state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
     return _with_shared_steps(state_dict, units, adapter)
 

@@ -10,18 +10,16 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.optimizer import portable
+from fsdp_lowbit_state.optimizer import parameters, portable
 from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
-from fsdp_lowbit_state.optimizer.parameters import ParameterIndex
 from fsdp_lowbit_state.optimizer.routes import placeholders
-from fsdp_lowbit_state.optimizer.routes.placeholders import KeyPath
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import state_dicts
 from fsdp_lowbit_state.tensors import sharding
 
 
 def broadcast(
-    state_dict: Mapping[str, Any], optimizer: Any, index: ParameterIndex
+    state_dict: Mapping[str, Any], optimizer: Any, index: parameters.ParameterIndex
 ) -> dict[str, Any]:
     """Send rank 0's ``state_dict`` one tensor at a time. Each rank keeps only its shard."""
     outline: list[Any] = [None]
@@ -47,7 +45,7 @@ def broadcast(
 def shard(
     state_dict: Mapping[str, Any],
     optimizer: Any,
-    index: ParameterIndex,
+    index: parameters.ParameterIndex,
     fetch: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> dict[str, Any]:
     """Cut this rank's shards out of the whole tensors, and put them on the host."""
@@ -61,7 +59,7 @@ def shard(
     )
     allocate_if_needed(optimizer, shapes)
 
-    def convert(param: Tensor | None, path: KeyPath, value: Any) -> Any:
+    def convert(param: Tensor | None, path: placeholders.KeyPath, value: Any) -> Any:
         if type(value) is dict:
             return {key: convert(param, (*path, key), x) for key, x in value.items()}
         if type(value) in (list, tuple):
@@ -92,7 +90,7 @@ def allocate_if_needed(optimizer: Any, saved: Iterable[tuple[Tensor, Any, torch.
 
 
 def _params(
-    state_dict: Mapping[str, Any], optimizer: Any, index: ParameterIndex
+    state_dict: Mapping[str, Any], optimizer: Any, index: parameters.ParameterIndex
 ) -> dict[Any, Tensor]:
     """The parameter under each key of the state. Numbers go by order, as in torch."""
     if state_dicts.has_names(state_dict):

@@ -13,9 +13,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
-from fsdp_lowbit_state.optimizer.parameters import fsdp1_units
-from fsdp_lowbit_state.optimizer.templates import Origin
+from fsdp_lowbit_state.optimizer import attach, parameters, templates
 from fsdp_lowbit_state.schema import names
 from fsdp_lowbit_state.tensors import sharding
 
@@ -44,10 +42,10 @@ def _whole(item: Any) -> Tensor | None:
 class EntryMaker:
     """Makes the entries of one optimizer's parameters, sharded as its state dict would be."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: templates.Origin) -> None:
         self._origin = origin
-        self._is_portable = is_portable(origin.optimizer)
-        algorithm = adapter_of(origin.optimizer).algorithm
+        self._is_portable = attach.is_portable(origin.optimizer)
+        algorithm = attach.adapter_of(origin.optimizer).algorithm
         self._unused = {  # moments that a load would skip
             slot.param: algorithm.accepted - {*algorithm.moment_names(slot.group)}
             for slot in (slots(origin.optimizer) if self._is_portable else ())
@@ -66,7 +64,7 @@ class EntryMaker:
     @functools.cached_property
     def _units(self) -> dict[str, Any]:
         model = self._origin.model
-        units = {} if model is None else fsdp1_units(model)
+        units = {} if model is None else parameters.fsdp1_units(model)
         return {names.without_inner_wrappers(name): unit.state for name, unit in units.items()}
 
     def _tensor(self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata) -> Any:
@@ -103,7 +101,7 @@ def sharding_example(optimizer: Any, param: Any, path: KeyPath, shape: torch.Siz
         if isinstance(live, list | tuple):
             live = dict(enumerate(live))
         live = live.get(key) if isinstance(live, Mapping) else None
-    candidates = [param] if is_portable(optimizer) else [live, param]
+    candidates = [param] if attach.is_portable(optimizer) else [live, param]
     return next((x for x in candidates if isinstance(x, Tensor) and x.shape == shape), None)
 
 

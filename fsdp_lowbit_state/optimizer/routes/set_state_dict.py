@@ -13,11 +13,8 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import instances
-from fsdp_lowbit_state.optimizer import by_name, templates
-from fsdp_lowbit_state.optimizer.attach import is_portable, is_protected
-from fsdp_lowbit_state.optimizer.parameters import ParameterIndex
+from fsdp_lowbit_state.optimizer import attach, by_name, parameters, templates, wrappers
 from fsdp_lowbit_state.optimizer.routes import full_state
-from fsdp_lowbit_state.optimizer.wrappers import unwrap
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import param_groups, state_dicts
 
@@ -25,7 +22,7 @@ from fsdp_lowbit_state.schema import param_groups, state_dicts
 @upstream.init_optim_state.patch
 def _init_optim_state(original: Callable[..., None], optim: Any) -> None:
     """Skip the step that allocates state. A portable state dict is complete without it."""
-    if not is_portable(optim):
+    if not attach.is_portable(optim):
         original(optim)
 
 
@@ -34,7 +31,7 @@ def _get_optim_state_dict(
     original: Callable[..., Any], model: nn.Module, optimizers: Any, info: Any
 ) -> Any:
     """Mark the result as a template for DCP, and record the groups that flattening dissolves."""
-    if not any(map(is_protected, optimizers)):
+    if not any(map(attach.is_protected, optimizers)):
         return original(model, optimizers, info)
     nested = dataclasses.replace(info, flatten_optimizer_state_dict=False)
     state_dict = original(model, optimizers, nested)
@@ -43,8 +40,10 @@ def _get_optim_state_dict(
     groups = iter(state_dict["param_groups"])
     for optimizer in optimizers:
         own = [group for _, group in zip(optimizer.param_groups, groups, strict=False)]
-        if is_protected(optimizer):
-            templates.mark(own, templates.Origin(unwrap(optimizer), model, info.full_state_dict))
+        if attach.is_protected(optimizer):
+            templates.mark(
+                own, templates.Origin(wrappers.unwrap(optimizer), model, info.full_state_dict)
+            )
     if not info.flatten_optimizer_state_dict:
         return state_dict
     for group in state_dict["param_groups"]:
@@ -62,14 +61,14 @@ def _load_optim_state_dict(
     full state dict into a template, whose stale values then replace any missing moment. It also
     skips the state of frozen parameters, and mixes up empty groups.
     """
-    protected = [optimizer for optimizer in optimizers if is_protected(optimizer)]
+    protected = [optimizer for optimizer in optimizers if attach.is_protected(optimizer)]
     if not protected:
         return original(model, optimizers, state_dict, info)
 
     group = upstream.fsdp1_group(model, info) if upstream.fsdp1_group.applies() else None
     is_fsdp1_on_rank0 = info.fsdp_modules and info.full_state_dict and info.cpu_offload
     rank0_only = info.broadcast_from_rank0 or is_fsdp1_on_rank0
-    index = ParameterIndex.of(model)
+    index = parameters.ParameterIndex.of(model)
     with failing_together(group) if rank0_only else contextlib.nullcontext():
         if rank0_only and dist.get_rank(group) != 0:
             parts: list[Any] = [{} for _ in protected]
@@ -84,15 +83,15 @@ def _load_optim_state_dict(
                 )
         elif info.broadcast_from_rank0:
             part = full_state.broadcast(part, optimizer, index)
-        elif not is_portable(optimizer):  # a portable load cuts out its own shards
+        elif not attach.is_portable(optimizer):  # a portable load cuts out its own shards
             part = full_state.shard(part, optimizer, index)
         upstream.state_dict_method(optimizer, "load_state_dict")(state_dict=part)
-    if others := tuple(optimizer for optimizer in optimizers if not is_protected(optimizer)):
+    if others := tuple(optimizer for optimizer in optimizers if not attach.is_protected(optimizer)):
         original(model, others, state_dict, info)
 
 
 def _split(
-    state_dict: Any, optimizers: Sequence[Optimizer], index: ParameterIndex, info: Any
+    state_dict: Any, optimizers: Sequence[Optimizer], index: parameters.ParameterIndex, info: Any
 ) -> list[Mapping[str, Any]]:
     """Each optimizer's part of a state dict that may hold several."""
     if isinstance(state_dict, Mapping) and state_dict and "state" not in state_dict:
