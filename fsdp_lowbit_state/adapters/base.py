@@ -123,7 +123,10 @@ class Adapter(ABC):
         self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
     ) -> Iterator[rules.Problem]:
         """Yield the reasons why state with these shared fields and moments cannot be loaded."""
-        yield from rules.check_fields(self.algorithm, slot.group, dtypes)
+        # The same optimizer may have been saved without this adapter, with its codes as they are.
+        integers = {name: dtype for name, dtype in dtypes.items() if not dtype.is_floating_point}
+        yield from rules.check_not_quantized(integers)
+        yield from rules.check_fields(self.algorithm, slot.group, {*dtypes, *shared} - {"step"})
         yield from rules.check_step(shared.get("step"))
 
     def prepare_load(
@@ -164,5 +167,6 @@ class Adapter(ABC):
         return UnsupportedOptimizerError(
             f"Cannot checkpoint {type(self.optimizer).__name__} because of parameter "
             f"{slot.name!r} (shape {list(slot.param.shape)}): {why}. "
-            "Use a supported optimizer, or describe this one with register_adapter."
+            "Use a supported optimizer and release of its library, or describe this optimizer "
+            "with register_adapter."
         )

@@ -28,13 +28,12 @@ class DefaultAdapter(Adapter):
         self.optimizer.state[slot.param] = {}  # only a checkpoint can tell which fields it needs
 
     def check_live_state(self, slot: Slot) -> None:
-        for name, value in self.state(slot).items():
-            for tensor in filter(torch.is_tensor, upstream.tree_leaves(value)):
-                if not native.is_plain(shard := sharding.local(tensor)):
-                    why = f"its state is a {type(shard).__name__}, which no adapter can read"
-                    raise self._unsupported(slot, why)
-                for problem in rules.check_not_quantized(name, shard.dtype):
-                    raise self._unsupported(slot, problem.what)
+        for tensor in filter(torch.is_tensor, upstream.tree_leaves(self.state(slot))):
+            if not native.is_plain(shard := sharding.local(tensor)):
+                why = f"its state is a {type(shard).__name__}, which no adapter can read"
+                raise self._unsupported(slot, why)
+        for problem in rules.check_not_quantized(self.state(slot)):
+            raise self._unsupported(slot, problem.what)
 
     def export_state(self, slot: Slot) -> tuple[dict[str, Any], Mapping[str, Moment]]:
         shared, moments = {}, {}
@@ -52,8 +51,7 @@ class DefaultAdapter(Adapter):
     def check_saved_state(
         self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]
     ) -> Iterator[rules.Problem]:
-        for name, dtype in dtypes.items():
-            yield from rules.check_not_quantized(name, dtype)
+        return rules.check_not_quantized({**shared, **dtypes})
 
     def prepare_load(
         self, slot: Slot, shared: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]

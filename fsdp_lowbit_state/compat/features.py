@@ -41,6 +41,7 @@ class Entry:
         reason: Why we need it.
         issue: The upstream issue, as ``"owner/repository#number"``, if we know of one.
         members: The attributes of a class, or the arguments of a function, that we rely on.
+        arguments: All the arguments of a method that we override in a subclass.
         since: The name may be missing in releases before this one.
         until: The patch is not needed in this release or in later ones.
         around: Our replacement, which is called with the original and then its arguments.
@@ -51,6 +52,7 @@ class Entry:
     reason: str
     issue: str = ""
     members: str = ""
+    arguments: str = ""
     since: str = ""
     until: str = ""
     around: Callable[..., Any] | None = None
@@ -83,8 +85,21 @@ class Entry:
         for member in self.members.split():
             if not _has_member(found, member):
                 yield f"{self.path} has no {member!r}"
-        if self.around and not _arguments_line_up(self.around, found):
+        if self._has_other_arguments(found):
             yield f"{self.path} takes other arguments"
+
+    def _has_other_arguments(self, found: Any) -> bool:
+        """Whether the arguments that we name are in other places than we expect."""
+        ours = (
+            inspect.getfullargspec(self.around).args[1:] if self.around else self.arguments.split()
+        )
+        if not ours or _takes_anything(found):
+            return False
+        theirs = list(inspect.signature(found).parameters)
+        if self.arguments:
+            return theirs != ours
+        moved = [name for name in theirs if name in ours and ours.index(name) != theirs.index(name)]
+        return len(theirs) < len(ours) or bool(moved)
 
 
 class Feature:
@@ -128,6 +143,8 @@ class Feature:
                 importlib.import_module(f"fsdp_lowbit_state.{self._patches_in}")
                 problems = self._problems()  # the entries now have their replacements
         except ImportError as error:
+            if not (error.name or "").startswith(self.library.module):
+                raise  # another package is at fault
             problems = [str(error)]
         if problems:
             module, oldest, newest = self.library
@@ -189,7 +206,7 @@ def _has_member(found: Any, name: str) -> bool:
     if hasattr(found, name):
         return True
     if inspect.isfunction(found):
-        return name in inspect.signature(found).parameters
+        return name in inspect.signature(found).parameters or _takes_anything(found)
     bases = getattr(found, "__mro__", ())
     methods = filter(inspect.isfunction, (x for base in bases for x in vars(base).values()))
     return any(name in inspect.get_annotations(base) for base in bases) or any(
@@ -197,12 +214,6 @@ def _has_member(found: Any, name: str) -> bool:
     )
 
 
-def _arguments_line_up(around: Callable[..., Any], original: Callable[..., Any]) -> bool:
-    """Whether the arguments that our replacement names are in the same places in the original."""
-    if not (ours := inspect.getfullargspec(around).args[1:]):
-        return True
-    theirs = inspect.signature(original).parameters
-    if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in theirs.values()):
-        return True
-    moved = [name for at, name in enumerate(theirs) if name in ours and ours.index(name) != at]
-    return len(theirs) >= len(ours) and not moved
+def _takes_anything(function: Callable[..., Any]) -> bool:
+    """Another library may have wrapped a function in one that passes on ``*args``."""
+    return any(x.kind == x.VAR_POSITIONAL for x in inspect.signature(function).parameters.values())

@@ -29,24 +29,30 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None
     A module's function is also replaced in every module that has imported it by name.
     """
     stored, original = inspect.getattr_static(owner, name), getattr(owner, name)
+    is_active = True
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
     # `vars` instead of `getattr`, which would make lazy modules import things.
     modules = list(sys.modules.values()) if inspect.ismodule(owner) else []
-    holders = [
-        owner,
-        *(x for x in modules if issubclass(type(x), ModuleType) and vars(x).get(name) is stored),
+    importers = [
+        x for x in modules if issubclass(type(x), ModuleType) and vars(x).get(name) is stored
     ]
+    for holder in (owner, *importers):
+        setattr(
+            holder, name, staticmethod(patched) if isinstance(stored, staticmethod) else patched
+        )
 
-    def bind(value: Any) -> None:
-        for holder in holders:
-            setattr(holder, name, value)
+    def undo() -> None:
+        nonlocal is_active
+        is_active = False  # another library may have wrapped our function, and its wrapper stays
+        for holder in (owner, *importers):
+            if getattr(holder, name) is patched:
+                setattr(holder, name, stored)
 
-    bind(staticmethod(patched) if isinstance(stored, staticmethod) else patched)
-    return functools.partial(bind, stored)
+    return undo
 
 
 def instances(kind: type) -> list[Any]:

@@ -164,13 +164,17 @@ dtensor_cache_key = COMPILED_STEPS.add(
 )
 
 TORCHAO = Feature(
-    Library("torchao", "0.13", "0.18"), "its optimizers", "adapters.torchao", needs=COMPILED_STEPS
+    Library("torchao", "0.13", "0.18"),
+    "low-bit optimizers",
+    "adapters.torchao",
+    needs=COMPILED_STEPS,
 )
-torchao_adam = TORCHAO.add(
-    "torchao.optim.adam:_AdamBase",
+torchao_adam = TORCHAO.add("torchao.optim.adam:_AdamBase", "Is the base of all its optimizers.")
+TORCHAO.add(
+    "torchao.optim.adam:_AdamBase._new_buffer",
     "Its buffers lose their dtype inside a DTensor, and a load must allocate them as it does.",
     "pytorch/ao#3934 (related)",
-    members="_new_buffer",
+    arguments="self p signed",
 )
 TORCHAO.add(
     "torchao.optim.subclass_8bit:OptimState8bit",
@@ -178,13 +182,21 @@ TORCHAO.add(
     members="implements codes scale qmap",
 )
 
-BITSANDBYTES = Feature(Library("bitsandbytes", "0.48", "0.51"), "its optimizers")
-bnb_optimizer = BITSANDBYTES.add(
-    "bitsandbytes.optim.optimizer:Optimizer8bit",
-    "Its kernels cannot take DTensors, and a load must allocate state as it does.",
-    "bitsandbytes-foundation/bitsandbytes#1633",
-    members="init_state update_step check_overrides mng page_mng",
+BITSANDBYTES = Feature(Library("bitsandbytes", "0.48", "0.51"), "low-bit optimizers")
+_BNB = "bitsandbytes.optim.optimizer"
+bnb_optimizer = BITSANDBYTES.add(f"{_BNB}:Optimizer8bit", "Is the base of all its optimizers.")
+BITSANDBYTES.add(
+    f"{_BNB}:Optimizer2State",
+    "A load must know the algorithm, the overrides and the paged buffers.",
+    members="optimizer_name args check_overrides mng page_mng",
 )
+for _method in ("init_state", "update_step"):
+    BITSANDBYTES.add(
+        f"{_BNB}:Optimizer2State.{_method}",
+        "Cannot take DTensors.",
+        "bitsandbytes-foundation/bitsandbytes#1633",
+        arguments="self group p gindex pindex",
+    )
 bnb_lars = Feature(BITSANDBYTES.library, "PytorchLARS").add(
     "bitsandbytes.optim.lars:PytorchLARS", "Has an adapter of its own."
 )
@@ -246,7 +258,7 @@ load_optimizer = TRAINER.add(
     f"{_TRAINER}._load_optimizer_and_scheduler", "Skips missing files, and reads onto the GPU."
 )
 
-STRATEGIES = Feature(Library("lightning", "2.5", "2.6"), "its strategies")
+STRATEGIES = Feature(Library("lightning", "2.5", "2.6"), "FSDP strategies")
 _STOCK = "The stock strategies cannot be told to leave the optimizers to us."
 STRATEGIES.add(
     "lightning.pytorch.strategies:FSDPStrategy", _STOCK, members="_optimizers _state_dict_type"
@@ -268,7 +280,7 @@ _ZERO = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _LOADER = "megatron.core.dist_checkpointing.strategies.torch"
 MEGATRON = Feature(
     Library("megatron.core", "0.16", "0.16"),
-    "its checkpoints",
+    "distributed checkpoints",
     "integrations.megatron",
     [f"{_ZERO}.sharded_state_dict", f"{_ZERO}.load_state_dict"],
 )

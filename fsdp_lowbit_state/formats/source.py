@@ -42,11 +42,13 @@ class Parameter:
     shape: Shape | None = None  # None if the checkpoint does not record it
     weight: SavedTensor | None = None
 
-    def portable(self, keep_step_type: bool) -> dict[str, Any]:
+    def portable(self, is_unknown: bool) -> dict[str, Any]:
+        """An unknown algorithm keeps the type of its step, and any codes as they are."""
         step = {} if self.step is None else {"step": torch.tensor(float(self.step), device="cpu")}
-        if keep_step_type and self.saved_step is not None:
+        if is_unknown and self.saved_step is not None:
             step["step"] = self.saved_step
-        return step | self.scalars | {name: x.portable() for name, x in self.moments.items()}
+        codes = {k: x for k, x in self.moments.items() if is_unknown and x.dtype.itemsize == 1}
+        return step | self.scalars | {k: x.portable() for k, x in self.moments.items()} | codes
 
 
 @dataclass

@@ -12,6 +12,7 @@ from fsdp_lowbit_state.optimizer.wrappers import unwrap
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.packed.format import writer
 from fsdp_lowbit_state.runtime.collective import failing_together
+from fsdp_lowbit_state.storage import staging
 from fsdp_lowbit_state.storage.local import open_storage
 
 
@@ -28,8 +29,7 @@ def save_packed(path: Path, *args: Any, **kwargs: Any) -> None:
     api.save(beside, *args, **kwargs)
     with failing_together():
         if _is_first_rank():
-            path.unlink()
-            beside.rename(path)
+            staging.replace_file_with_folder(path, beside)
 
 
 @contextlib.contextmanager
@@ -49,5 +49,4 @@ def remove_packed(folder: Path) -> None:
     """After a stock save, remove the older packed one in its place, which a load would prefer."""
     if _is_first_rank() and catalog.is_packed(folder):
         writer.delete(open_storage(folder))
-        with contextlib.suppress(OSError):  # the stock files may be in it
-            folder.rmdir()
+        staging.remove_if_empty(folder)  # the stock files may be in it

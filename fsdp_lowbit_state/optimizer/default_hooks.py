@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import by_name, history, restoring, templates
 from fsdp_lowbit_state.schema import rules, state_dicts
 
@@ -23,11 +24,11 @@ def _after_save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 def _before_load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     state_dicts.check_outline(state_dict)
-    for key, entry in state_dict["state"].items():  # torch would cast codes to floats
-        for name, value in entry.items() if isinstance(entry, Mapping) else ():
-            if isinstance(value, Tensor):
-                with rules.naming_parameter(key, value.size()):
-                    rules.enforce(rules.check_not_quantized(name, value.dtype))
+    for key in state_dicts.listed(state_dict["param_groups"]):
+        entry = state_dict["state"].get(key)
+        for problem in rules.check_not_quantized(entry if isinstance(entry, Mapping) else {}):
+            # torch would cast the codes to floats.
+            raise InvalidStateError(f"Cannot load the state of parameter {key!r}: {problem}")
     restoring.check_shard_marks(optimizer, state_dict)
     return dict(by_name.in_live_order(state_dict, optimizer))
 

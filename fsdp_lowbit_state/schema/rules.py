@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.schema.algorithms import AMSGRAD_MOMENT, MASTER, Algorithm, Kind
 from fsdp_lowbit_state.tensors.moments import ValueRange
@@ -77,13 +78,19 @@ def check_values(name: str, kind: Kind, found: ValueRange) -> Iterator[Problem]:
         yield Problem(f"{name!r} cannot be negative, but is", DIVERGED)
 
 
-def check_not_quantized(name: Any, dtype: torch.dtype) -> Iterator[Problem]:
-    """State with one byte for each element is quantized. Only an adapter can tell its values."""
-    if dtype.itemsize == 1 and dtype != torch.bool:
-        yield Problem(
-            f"{name!r} holds {dtype} codes without their scales, which no adapter can read",
-            "Use a supported optimizer, or describe this one with register_adapter.",
-        )
+def check_not_quantized(fields: Mapping[Any, Any]) -> Iterator[Problem]:
+    """State with one byte for each element is quantized. Only an adapter can tell its values.
+
+    A field may be a tensor, a dtype, or a container of those.
+    """
+    for name, value in fields.items():
+        for dtype in (getattr(leaf, "dtype", leaf) for leaf in upstream.tree_leaves(value)):
+            if isinstance(dtype, torch.dtype) and dtype.itemsize == 1 and dtype != torch.bool:
+                yield Problem(
+                    f"{name!r} holds {dtype} codes, which no adapter can read",
+                    "To get such state out of a checkpoint as it is, use `fsdp-lowbit-state "
+                    "convert --to torch`, and see docs/adapters.md.",
+                )
 
 
 def check_joined_parts(algorithm: Algorithm, parts: Iterable[Container[str]]) -> Iterator[Problem]:

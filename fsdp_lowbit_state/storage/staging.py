@@ -68,3 +68,13 @@ def writing(target: Path) -> Iterator[None]:
     except OSError as error:
         reason = error.strerror or error
         raise CheckpointError(f"Cannot write {str(target)!r}: {reason}.") from error
+
+
+def replace_file_with_folder(file: Path, folder: Path) -> None:
+    file.unlink()
+    folder.rename(file)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

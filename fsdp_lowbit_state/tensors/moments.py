@@ -247,6 +247,8 @@ class ValueRange(NamedTuple):
     def of(cls, chunks: Iterable[Tensor]) -> "ValueRange":
         low, high = cls()
         for chunk in (x for x in chunks if x.is_floating_point() or x.is_complex()):
+            if chunk.dtype == torch.float4_e2m1fn_x2:  # always finite, and torch cannot cast it
+                continue
             chunk = torch.view_as_real(chunk) if chunk.is_complex() else chunk
             least, most = map(float, (chunk.float() if chunk.itemsize == 1 else chunk).aminmax())
             # `min` and `max` keep a NaN only if it is their first argument.

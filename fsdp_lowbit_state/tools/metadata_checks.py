@@ -88,13 +88,14 @@ def merge(found: Iterable[Problem]) -> list[Problem]:
 def _state_problems(
     algorithm: algorithms.Algorithm | None, group: dict[str, Any], parameter: Parameter
 ) -> Iterator[Problem]:
+    if algorithm is None:
+        found = rules.check_not_quantized(parameter.moments | parameter.scalars)
+        yield from (dataclasses.replace(problem, is_error=False) for problem in found)
+        return
     for field, moment in parameter.moments.items():
-        if algorithm is None:
-            found = rules.check_not_quantized(field, moment.dtype)
-            yield from (dataclasses.replace(problem, is_error=False) for problem in found)
-        elif not (moment.dtype.is_floating_point or moment.dtype.is_complex):
+        if not (moment.dtype.is_floating_point or moment.dtype.is_complex):
             yield Problem(f"{field!r} holds codes without their scales", EARLIER)
-    if algorithm and (parameter.moments or parameter.step):
+    if parameter.moments or parameter.step:
         yield from rules.check_fields(algorithm, group, parameter.moments)
         if parameter.step is None and algorithm.counts_steps and "momentum" not in group:
             yield Problem("The step is missing", EARLIER)

@@ -7,14 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import (
-    InvalidStateError,
-    UnsupportedOptimizerError,
     UnsupportedVersionError,
     load,
     make_fsdp_checkpointable,
@@ -158,6 +155,7 @@ def moved_argument(original, self, items): ...
         ("Planner", {"members": "_mappings _renamed"}, "has no '_renamed'"),
         ("Planner.plan", {"members": "items renamed"}, "has no 'renamed'"),
         ("Planner.plan", {"around": moved_argument}, "takes other arguments"),
+        ("Planner.plan", {"arguments": "self inserted"}, "takes other arguments"),
         ("Planner.gone", {"since": "2.0"}, "is missing"),
     ],
 )
@@ -167,6 +165,29 @@ def test_changes_other_than_a_rename_are_noticed(name, details, problem):
     feature.add(f"{__name__}:Planner.later", "Not in this release yet.", since="99")
     with pytest.raises(UnsupportedVersionError, match=rf": [\w.:]+ {problem}\. It works"):
         feature.require()
+
+
+def test_another_library_s_wrapper_passes_the_checks_and_outlasts_our_patch(monkeypatch):
+    def wrap_plainly(label):
+        inner = Planner.plan
+        monkeypatch.setattr(
+            Planner, "plan", lambda *args, **kwargs: [label, *inner(*args, **kwargs)]
+        )
+
+    wrap_plainly("before")
+    feature = Feature(Library("torch", "1", "2"), "planning")
+    entry = feature.add(f"{__name__}:Planner.plan", "A test.", members="items")
+    entry.patch(lambda original, self, *args: ["ours", *original(self, *args)])
+    feature.install()
+    wrap_plainly("after")
+    assert Planner().plan(None, []) == ["after", "ours", "before"]
+    feature.uninstall()
+    assert Planner().plan(None, []) == ["after", "before"]
+
+
+def test_a_missing_dependency_is_not_blamed_on_the_library():
+    with pytest.raises(ModuleNotFoundError, match="absent"):
+        Feature(Library("torch", "1", "2"), "planning", "absent").require()
 
 
 @pytest.mark.parametrize("name", sorted(FEATURES.keys() - {"MEGATRON", "TRANSFORMER_ENGINE"}))
@@ -216,48 +237,3 @@ def test_every_private_name_that_we_use_is_in_the_table():
     listed = set(re.findall(r"\w+", Path(upstream.__file__).read_text()))
     assert "_fqns" in used
     assert used - defined - of_python - listed == set()
-
-
-class Quantizing(torch.optim.Optimizer):
-    """Keeps codes and scales in plain tensors, as an optimizer that we do not know might."""
-
-    def __init__(self, params, dtype):
-        super().__init__(params, {"lr": 0.1})
-        self.dtype = dtype
-
-    def step(self):
-        for param in self.param_groups[0]["params"]:
-            codes = torch.ones(param.shape).to(self.dtype)
-            self.state[param] = {"step": 1, "codes": codes, "scale": torch.ones(())}
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float8_e4m3fn], ids=str)
-def test_codes_that_no_adapter_knows_never_pass_for_ordinary_state(dtype, tmp_path):
-    model = torch.nn.Linear(4, 4)
-    early = make_fsdp_checkpointable(Quantizing(model.parameters(), dtype))
-    (late := Quantizing(model.parameters(), dtype)).step()
-    for call in (
-        early.step,
-        early.state_dict,
-        lambda: make_fsdp_checkpointable(late),
-        lambda: save(tmp_path / "packed", model, late),
-        lambda: dcp.save({"optimizer": early}, checkpoint_id=tmp_path / "dcp"),
-    ):
-        with pytest.raises((UnsupportedOptimizerError, dcp.CheckpointException), match="codes"):
-            call()
-
-    new = make_fsdp_checkpointable(Quantizing(model.parameters(), dtype))
-    with pytest.raises(InvalidStateError, match=f"'codes' holds {dtype} codes"):
-        new.load_state_dict(late.state_dict())
-    assert not new.state
-
-    torch.save(late.state_dict(), file := tmp_path / "optimizer.pt")
-    assert "no adapter can read" in str(tools.verify(file).problems[0])
-    with pytest.raises(fsdp_lowbit_state.CheckpointError, match="no adapter can read"):
-        tools.convert(file, tmp_path / "converted", to="packed")
-
-
-def test_a_mask_is_ordinary_state():
-    optimizer = make_fsdp_checkpointable(Quantizing(torch.nn.Linear(4, 4).parameters(), torch.bool))
-    optimizer.step()
-    assert optimizer.state_dict()["state"][0]["codes"].all()

@@ -42,8 +42,8 @@ def _reasons_to_refuse(source: Source, optimizer: SavedOptimizer) -> Iterator[st
         if key[: len(optimizer.key)] == optimizer.key:
             yield f"{trees.dotted(key)!r} belongs to no parameter"
     for name, parameter in optimizer.parameters.items():
-        for field, moment in parameter.moments.items():
-            yield from (problem.what for problem in rules.check_not_quantized(field, moment.dtype))
+        codes = rules.check_not_quantized(parameter.moments | parameter.scalars)
+        yield from (problem.what for problem in codes)
         misfits = [field for field, x in parameter.moments.items() if x.shape != parameter.shape]
         misfits += [field for field, x in parameter.scalars.items() if not _is_scalar(x)]
         for field in misfits:

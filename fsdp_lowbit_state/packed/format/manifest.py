@@ -152,7 +152,9 @@ def read(storage: Storage) -> Manifest:
     with reading(path := storage.path / NAME):
         if (status := storage.stat(NAME)) is None:
             raise CheckpointError(
-                f"{str(storage.path)!r} is not a finished packed checkpoint: {NAME} is missing."
+                f"{str(storage.path)!r} is not a finished packed checkpoint: {NAME} is missing. "
+                "For a run's folder, use latest(). For another format, use `fsdp-lowbit-state "
+                "convert --to packed`. If the save was cut short, use an earlier checkpoint."
             )
         if status.size > MAX_BYTES:
             raise ValueError(f"a manifest has at most {MAX_BYTES} bytes")

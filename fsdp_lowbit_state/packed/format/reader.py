@@ -131,7 +131,8 @@ class Checkpoint:
             try:
                 self._files[rank] = [DataFile(self.storage, i) for i in self.manifest.files[rank]]
             except CheckpointError as error:
-                raise CheckpointError(f"{error} The file is needed for {purpose!r}.") from error
+                cause = str(error).removesuffix(".")
+                raise CheckpointError(f"{cause} (opened for {purpose!r}).") from error
         return self._files[rank]
 
     def _error(self, what: str) -> CheckpointError:

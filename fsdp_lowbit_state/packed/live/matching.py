@@ -98,7 +98,10 @@ class LoadPlan:
         selections = []
         for segment in shard.segments:
             if (name := self._saved_names.get((section, segment.name))) is None:
-                raise _missing_error(segment.name, section, _ADVICE[section.partition(".")[0]])
+                advice = _ADVICE[section.partition(".")[0]]
+                if section != MODEL and not self._saved.groups:
+                    advice = "It was saved without an optimizer, so pass none."
+                raise _missing_error(segment.name, section, advice)
             if (shape := self._saved.sections[section][name].shape) != segment.shape:
                 if shape == manifest.NO_SHAPE:
                     raise InvalidStateError(f"{name!r} has no saved shape. {_FSDP1_ADVICE}")
