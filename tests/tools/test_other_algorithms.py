@@ -132,7 +132,7 @@ def test_an_exact_resume_from_a_torch_file(name, tmp_path):
         (torch.optim.Muon, lambda s: s["state"].update(k=3), "'optimizer.state.k'"),
         (torch.optim.Muon, lambda s: s.update(slow=3), "'optimizer.slow'"),
         (torch.optim.AdamW, lambda s: s["state"][0].update(seen=3), r"Adam's state and \['seen'\]"),
-        (torch.optim.AdamW, lambda s: s["param_groups"][0].update(tags={1}), "a set is no number"),
+        (torch.optim.AdamW, lambda s: s["param_groups"][0].update(tags={1}), "not a set"),
     ],
 )
 def test_state_that_no_load_could_restore_is_refused(kind, change, text, tmp_path):
