@@ -5,6 +5,7 @@ import datetime
 import io
 import multiprocessing
 import os
+import signal
 import traceback
 import warnings
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ def receive(pipe):
 
 
 def serve(pipe, backend, store, rank, world_size):
+    # A paused rank gets SIGHUP when the shell that started the tests in the background exits.
+    signal.signal(signal.SIGHUP, lambda *args: None)
     try:
         _join(backend, store, rank, world_size)
         while pipe.poll(None):
