@@ -112,7 +112,7 @@ def use_fsdp2_without_the_rest(folder):
         FSDP.optim_state_dict(*stepped())
     for call in (
         fsdp_lowbit_state.enable,
-        lambda: accelerate.Accelerator().save_state(folder),
+        lambda: accelerate.Accelerator.save_state(None, folder),
         lambda: transformers.Trainer.train(None),
     ):
         with refusal("accelerate", upstream.save_fsdp_model.path):

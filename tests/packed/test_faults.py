@@ -84,9 +84,10 @@ def loaded_version(folder):
     return version
 
 
-def save_and_die(folder, version, victim, at_event, how):
+def save_and_die(folder, version, victim, at_event, how, from_commit=False):
     """Die at the n-th line of the code that writes and commits, or count those lines."""
-    events = 0
+    events, path = 0, folder / manifest.NAME
+    previous = path.read_bytes() if from_commit else None
 
     def trace(frame, event, arg):
         nonlocal events
@@ -94,6 +95,8 @@ def save_and_die(folder, version, victim, at_event, how):
             ("saving.py", "datafile.py", "manifest.py", "/writer.py", "/local.py", "/files.py")
         ):
             return None
+        if from_commit and path.read_bytes() == previous:
+            return trace
         is_commit = frame.f_code.co_name in ("commit", "_remove_data", "sync", "write")
         events += 20 if is_commit else 1  # these few lines matter most
         if at_event is not None and events > at_event:
@@ -110,6 +113,7 @@ def save_and_die(folder, version, victim, at_event, how):
 
 
 def test_kill_9_at_any_moment(thorough, tmp_path):
+    tmp_path /= "far/from/others"  # a save looks at nearby folders, which would change the counts
     counts = [
         run_ranks(2, save_and_die, tmp_path, 0, rank, None, save, fresh=True)[rank]
         for rank in (0, 0, 1)
@@ -120,10 +124,11 @@ def test_kill_9_at_any_moment(thorough, tmp_path):
         rng = random.Random(version := next(seeds))
         victim = int(rng.random() < 0.3)
         moment, how = rng.randrange(counts[victim]), rng.choice([save, async_save])
-        if version % 4 == 0:  # what comes after the commit is a small part of the whole
-            moment = counts[victim] - 1 - moment // 20
+        if from_commit := version % 4 == 0:  # what follows the commit is a small part of the whole
+            victim, moment = 0, moment // 20
         try:
-            run_ranks(2, save_and_die, tmp_path, version, victim, moment, how, fresh=True)
+            args = (tmp_path, version, victim, moment, how, from_commit)
+            run_ranks(2, save_and_die, *args, fresh=True)
         except RankDied:
             kills += 1
             outcomes.add(loaded_version(tmp_path) == version)
