@@ -176,8 +176,9 @@ class Feature:
             refuse = functools.partial(_refuse, str(error))
             patches = {path: refuse for path in self._entry_points if _find(path)}
         for path, around in patches.items():
-            owner, _, name = path.replace(":", ":.").rpartition(".")
-            owner = pkgutil.resolve_name(owner.replace(":.", ":"))
+            module, _, qualified_name = path.partition(":")
+            owner_name, _, name = qualified_name.rpartition(".")
+            owner = pkgutil.resolve_name(f"{module}:{owner_name}")
             self._undo.append(patching.wrap(owner, name, around))
 
     def install_after_import(self, module: str) -> None:

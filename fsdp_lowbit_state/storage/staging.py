@@ -17,7 +17,7 @@ def staged(target: Path) -> Iterator[Path]:
     with writing(target), contextlib.ExitStack() as on_failure:
         for parent in reversed(target.parents):
             if not os.path.lexists(parent):
-                on_failure.callback(_remove_if_empty, parent)
+                on_failure.callback(remove_if_empty, parent)
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
         new, old = folder / "new", folder / "old"
@@ -53,11 +53,6 @@ def _replace(target: Path, new: Path, old: Path) -> None:
             kept = f" The previous contents are in {str(old)!r}." if os.path.lexists(old) else ""
             raise CheckpointError(f"Cannot write {str(target)!r}: {error}.{kept}") from error
         raise
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
 
 
 @contextlib.contextmanager

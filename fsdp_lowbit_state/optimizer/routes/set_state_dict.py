@@ -103,10 +103,11 @@ def _split(
     if info.strict:
         held = dict.fromkeys(slot.param for optimizer in optimizers for slot in slots(optimizer))
         missing = by_name.missing(state_dict, held, index)
-        if by_name.unexpected(state_dict, held, index):
+        unexpected = by_name.unexpected(state_dict, held, index)
+        if unexpected:
             # The same state dict may be passed to each of the model's optimizers in turn.
             for other in instances(Optimizer):
                 held |= dict.fromkeys(state_dicts.listed(vars(other).get("param_groups", ())))
-        unexpected = by_name.unexpected(state_dict, held, index)
+            unexpected = by_name.unexpected(state_dict, held, index)
         by_name.refuse_mismatch(missing, unexpected, "StateDictOptions(strict=False)")
     return [by_name.select(state_dict, optimizer, index) for optimizer in optimizers]

@@ -55,9 +55,8 @@ class ParamGroup(NamedTuple):
     optimizer: int  # the optimizer's index on its rank
     position: int  # the group's index in that optimizer
     settings: dict[str, Any]
-    signature: tuple[
-        str, ...
-    ] = ()  # the settings' names, if a conversion had to guess the algorithm
+    # The settings' names, if a conversion had to guess the algorithm.
+    signature: tuple[str, ...] = ()
 
     def plain_settings(self) -> dict[str, Any]:
         """The settings, with numbers in place of the tensors that hold the rates."""

@@ -37,9 +37,8 @@ class Inventory:
         self.aliases: dict[str, str] = {}  # the other names of tied tensors
         self.objects: dict[str, Any] = {}  # the modules' extra state
         self.optional: set[str] = set()  # names that release 0.2.0 did not save
-        self.quant_states: dict[
-            Shard, dict[str, Shard]
-        ] = {}  # by the 4-bit weight that they decode
+        # By the 4-bit weight that they decode.
+        self.quant_states: dict[Shard, dict[str, Shard]] = {}
         self._ranks = ranks
         self._state_dicts: list[_StateDict] = []
         self._fsdp1_state_dicts: list[_StateDict] = []  # without the parameters
