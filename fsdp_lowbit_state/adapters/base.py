@@ -1,5 +1,6 @@
 """What the core needs to know about an optimizer library."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
+from fsdp_lowbit_state.further import bundles, classes, holders
+from fsdp_lowbit_state.further.state import FurtherState
 from fsdp_lowbit_state.schema import algorithms, native, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros
@@ -58,6 +61,8 @@ class Adapter(ABC):
     flags: frozenset[str] = frozenset()
     mixin: ClassVar[type | None] = None
     counts_by_group: ClassVar[bool] = False
+    is_portable: ClassVar[bool] = True  # False only for the default adapter
+    library_class: type = Optimizer  # the class that the adapter was registered for
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
@@ -66,6 +71,17 @@ class Adapter(ABC):
     def handles(cls, optimizer: Optimizer) -> bool:
         """Whether to take on this instance of the registered class, or of a subclass of it."""
         return True
+
+    def describes(self, key: str) -> bool:
+        """Whether `moments` and `get_step` cover a key of the state. Others are saved as they are."""
+        # An adapter that reads the state in its own way may know any key.
+        reads_any = type(self).moments is not Adapter.moments
+        return reads_any or key == "step" or key in self._moment_names
+
+    @functools.cached_property
+    def _moment_names(self) -> set[str]:
+        names = self.algorithm.accepted
+        return names if self.algorithm.has_masters else names - {algorithms.MASTER}
 
     @abstractmethod
     def allocate(self, slot: Slot) -> None:
@@ -94,7 +110,7 @@ class Adapter(ABC):
         return float(self.state(slot)["step"])
 
     def set_step(self, slot: Slot, step: int) -> None:
-        state = self.state(slot)
+        state = self.optimizer.state[slot.param]
         if isinstance(state["step"], Tensor):
             state["step"].fill_(step)
         else:
@@ -106,9 +122,36 @@ class Adapter(ABC):
 
     def state(self, slot: Slot) -> dict[str, Any]:
         """The parameter's live state, which is empty until it has had a gradient."""
-        return self.optimizer.state.get(slot.param, {})
+        entry = self.optimizer.state.get(slot.param, {})
+        if all(map(self.describes, entry)):
+            return entry
+        return {key: value for key, value in entry.items() if self.describes(key)}
 
     # The core saves and loads through the methods below, which are built from those above.
+
+    @functools.cached_property
+    def further(self) -> FurtherState:
+        """The state that this adapter does not describe."""
+        kind: type = type(self.optimizer)
+        owners = classes.own_classes(kind, self.library_class)
+        state = holders.own_state(self.optimizer)
+        return FurtherState(
+            self.optimizer, owners, state, lambda key: not self.describes(key), self.is_portable
+        )
+
+    def split_saved(self, entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Split a saved entry into this adapter's fields, and the further state.
+
+        Unknown fields are a sign of another algorithm, unless they come with a bundle or the
+        optimizer is a subclass that may have added them.
+        """
+        if not self.is_portable:
+            return {}, dict(entry)
+        further = {key: value for key, value in entry.items() if bundles.parse_key(key)}
+        if further or self.further.scope.owners:
+            known = {"step", *self.algorithm.accepted, *native.BNB_FIELDS}
+            further |= {k: x for k, x in entry.items() if not (k in known or self.describes(k))}
+        return {key: value for key, value in entry.items() if key not in further}, further
 
     def check_live_state(self, slot: Slot) -> None:
         """Raise `UnsupportedOptimizerError` unless the parameter's state can be saved."""

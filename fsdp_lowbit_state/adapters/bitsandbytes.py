@@ -145,6 +145,9 @@ class BitsAndBytesAdapter(Adapter):
             manager.index2config[slot.group_index, slot.index_in_group] = config
         self.optimizer.init_state(slot.group, slot.param, slot.group_index, slot.index_in_group)
 
+    def describes(self, key: str) -> bool:
+        return key in native.BNB_FIELDS
+
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         state = self.state(slot)
         if removed := [option for key, option in _REMOVED_OPTIONS.items() if key in state]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter
+from fsdp_lowbit_state.adapters.default import DefaultAdapter
 from fsdp_lowbit_state.compat import upstream
 
 # For the classes whose full names start like this, a base class and its adapter. The adapter goes
@@ -34,6 +35,14 @@ def register_adapter(optimizer_class: type[Optimizer], adapter_class: type[Adapt
 class Match(NamedTuple):
     library_class: type  # the base class of the optimizer that the adapter was registered for
     adapter_class: type[Adapter]
+
+    def make_adapter(self, optimizer: Optimizer) -> Adapter:
+        adapter = self.adapter_class(optimizer)
+        adapter.library_class = self.library_class
+        return adapter
+
+
+DEFAULT = Match(Optimizer, DefaultAdapter)
 
 
 def find_adapter(optimizer: Optimizer) -> Match | None:

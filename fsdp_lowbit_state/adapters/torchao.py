@@ -63,6 +63,9 @@ class TorchAOAdapter(Adapter):
             signed = self.algorithm.kind(name) is Kind.MOMENT
             state[name] = self.optimizer._new_buffer(slot.param, signed)
 
+    def describes(self, key: str) -> bool:
+        return key == "step" or key in self._moment_names
+
     def moments(self, slot: Slot) -> Mapping[str, Moment]:
         # torchao decays a moment with `lerp`, which makes NaN of infinity.
         return {

@@ -105,6 +105,9 @@ class FusedAdamAdapter(Adapter):
         self._pending: _Pending = self.optimizer._pending
         self._steps: dict[int, int] = {}  # the highest that this load has given each group
 
+    def describes(self, key: str) -> bool:
+        return key in self._moment_names
+
     def allocate(self, slot: Slot) -> None:
         # The public `initialize_state` would make whole fp32 copies of the weights on the device.
         is_split = self.optimizer.store_param_remainders and slot.param.dtype == torch.bfloat16

@@ -33,6 +33,10 @@ local_shape_and_offset = OPTIMIZERS.add(
     "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
     "Tells where a shard lies, as DCP sees it.",
 )
+_SPARSE = "The public methods need a coalesced tensor, whose sums would round in another order."
+sparse_indices = OPTIMIZERS.add("torch:Tensor._indices", _SPARSE)
+sparse_values = OPTIMIZERS.add("torch:Tensor._values", _SPARSE)
+OPTIMIZERS.add("torch:Tensor", "Its hooks cannot be listed.", members="_post_accumulate_grad_hooks")
 
 NAMES = Feature(TORCH, "naming parameters")
 get_fqns = NAMES.add(f"{_DCP}.state_dict:_get_fqns", "Our names must be those of get_state_dict.")
@@ -59,6 +63,9 @@ load_optim_state_dict = STATE_DICTS.add(
     "pytorch/pytorch#192202",
 )
 flatten = STATE_DICTS.add(f"{_DCP}.state_dict:_flatten_optim_state_dict", "Defines the flat keys.")
+gather_or_offload = STATE_DICTS.add(
+    f"{_DCP}.state_dict:_maybe_full_or_cpu_state_dict", "Applies the options of get_state_dict."
+)
 state_dict_method = STATE_DICTS.add(f"{_DCP}.state_dict:_state_dict_fn", "Skips torch's own patch.")
 fsdp1_group = STATE_DICTS.add(
     f"{_DCP}.state_dict:_get_fsdp_process_group", "The group that FSDP1 converts on.", since="2.13"
@@ -98,6 +105,7 @@ fsdp1_names = FSDP1.add(f"{_FSDP}._common_utils:_get_param_to_fqns", _FLAT)
 fsdp1_chunk = FSDP1.add(f"{_FSDP}._shard_utils:_create_chunk_sharded_tensor", _FLAT)
 FSDP1.add(f"{_FSDP}._common_utils:FSDP_FLATTENED", "Names the attribute _fsdp_flattened.")
 FSDP1.add(f"{_FSDP}:FullyShardedDataParallel", _FLAT, members="_use_orig_params _device_handle")
+FSDP1.add(f"{_FSDP}._init_utils:_init_process_group_state_for_hybrid_shard", "Sets _inter_node_pg.")
 FSDP1.add(f"{_FSDP}._flat_param:FlatParamHandle", _FLAT, members="_fsdp_extension")
 FSDP1.add(
     f"{_FSDP}._flat_param:FlatParameter",

@@ -39,6 +39,7 @@ class Parameter:
     saved_step: Any = None  # the step in its original type, which the optimizer may rely on
     moments: dict[str, SavedTensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
+    bundles: dict[str, SavedTensor] = field(default_factory=dict)  # by their keys in the entry
     shape: Shape | None = None  # None if the checkpoint does not record it
     weight: SavedTensor | None = None
 
@@ -48,7 +49,8 @@ class Parameter:
         if is_unknown and self.saved_step is not None:
             step["step"] = self.saved_step
         codes = {k: x for k, x in self.moments.items() if is_unknown and x.dtype.itemsize == 1}
-        return step | self.scalars | {k: x.portable() for k, x in self.moments.items()} | codes
+        moments = {name: moment.portable() for name, moment in self.moments.items()}
+        return step | self.scalars | moments | codes | self.bundles
 
 
 @dataclass
@@ -139,7 +141,8 @@ class Source:
         return {name: x for name, x in self.weights.items() if isinstance(x, SavedTensor)}
 
     def all_tensors(self) -> list[SavedTensor]:
-        return trees.tensors([self.moments(), self.weights, self.others])
+        bundles = [x.bundles for own in self.optimizers for x in own.parameters.values()]
+        return trees.tensors([self.moments(), bundles, self.weights, self.others])
 
     def choose_optimizer(self, label: str | None) -> SavedOptimizer:
         """The optimizer with this label or, without a label, the only optimizer."""

@@ -20,8 +20,9 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
+from fsdp_lowbit_state.further import holders
 from fsdp_lowbit_state.integrations import accelerate_fsdp, folders, loading, switch
-from fsdp_lowbit_state.optimizer import attach, wrappers
+from fsdp_lowbit_state.optimizer import attach
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.files import PathLike, local_path
@@ -36,12 +37,13 @@ def _wrap_optimizer(
     scaler: Any = None,
 ) -> None:
     """accelerate would place the state by moving a state dict, all in fp32, to the GPU."""
-    if not attach.is_portable(optimizer):
+    if not attach.is_protected(optimizer):
         return original(self, optimizer, device_placement, scaler)
     original(self, optimizer, False, scaler)
     self.device_placement = device_placement
-    if device_placement and optimizer.state:
-        optimizer.load_state_dict(optimizer.state_dict())  # allocates beside each parameter
+    for member in holders.members(optimizer) if device_placement else ():
+        if holders.own_state(member):  # a load allocates beside each parameter
+            attach.set_state(member, attach.get_state(member))
 
 
 class _AnyIndex(list[nn.Module]):
@@ -130,7 +132,7 @@ def _is_sharded(param: Any) -> bool:
 
 def has_portable_state(optimizer: Any) -> bool:
     """Whether the state dict is sure to have torch's usual structure."""
-    return attach.is_portable(optimizer) and wrappers.stateful_wrapper(optimizer) is None
+    return attach.is_portable(optimizer) and not attach.has_own_methods(holders.unwrap(optimizer))
 
 
 def save_packed_optimizers(optimizers: Any, models: Any, folder: Any) -> None:

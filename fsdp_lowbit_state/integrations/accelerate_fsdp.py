@@ -18,9 +18,9 @@ from torch.serialization import safe_globals
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further.holders import unwrap
 from fsdp_lowbit_state.integrations import folders, loading, peft
 from fsdp_lowbit_state.optimizer import attach, history
-from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 
@@ -108,7 +108,6 @@ def _save_fsdp_optimizer(
     if not has_protected_optimizer(accelerator):
         original(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
         return
-    require_stateless_wrappers(optimizer)
     model = loading.owner(optimizer, [model, *accelerator._models])
     if not folders.wants_packed(accelerator._optimizers):  # packed state is saved with its model
         with failing_together():

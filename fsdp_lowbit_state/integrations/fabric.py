@@ -17,7 +17,6 @@ from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.integrations import folders, loading
 from fsdp_lowbit_state.optimizer.attach import is_protected
 from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
-from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.storage.files import local_path
@@ -45,8 +44,6 @@ class _LowBit(Strategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         path = local_path(self.broadcast(path))
-        for value in state.values():
-            require_stateless_wrappers(value)
         if not self._is_packed:
             with folders.saving_stock_files(path):
                 super().save_checkpoint(path, state, storage_options, filter)

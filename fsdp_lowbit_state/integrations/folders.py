@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.optimizer.wrappers import unwrap
+from fsdp_lowbit_state.optimizer import attach
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.packed.format import writer
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -17,7 +17,7 @@ from fsdp_lowbit_state.storage.local import open_storage
 
 
 def wants_packed(optimizers: Iterable[Any]) -> bool:
-    return any(getattr(unwrap(optimizer), "saves_packed", False) for optimizer in optimizers)
+    return any(map(attach.saves_packed, optimizers))
 
 
 def save_packed(path: Path, *args: Any, **kwargs: Any) -> None:

@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import holders
 from fsdp_lowbit_state.integrations import folders, loading
-from fsdp_lowbit_state.optimizer import checkpointable, wrappers
+from fsdp_lowbit_state.optimizer import checkpointable
 from fsdp_lowbit_state.packed import api, catalog
 from fsdp_lowbit_state.packed.format import values
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -111,12 +112,11 @@ class _LowBit(Strategy):
         return checkpoint
 
     def _named_state(self, optimizer: Any, *, is_full: bool) -> Any:
-        wrappers.require_stateless_wrappers(optimizer)
         if self._is_packed:
             return {}
         # The stock strategies replace names with numbers, which fails for flat parameters.
         options = StateDictOptions(full_state_dict=is_full, cpu_offload=True)
-        return get_optimizer_state_dict(self.model, wrappers.unwrap(optimizer), options=options)
+        return get_optimizer_state_dict(self.model, holders.unwrap(optimizer), options=options)
 
 
 class LowBitFSDPStrategy(_LowBit, FSDPStrategy):

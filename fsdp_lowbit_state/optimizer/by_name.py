@@ -18,7 +18,7 @@ def select(
     saved, live = state_dict["param_groups"], optimizer.param_groups
     listed = {key: at for at, group in enumerate(saved) for key in group["params"]}
     position, state = index.rekey(listed), index.rekey(state_dict["state"])
-    members = [[key for p in group["params"] for key in _keys(p, index)] for group in live]
+    members = [[key for p in group["params"] for key in keys_of(p, index)] for group in live]
 
     sources = [[saved[position[key]] for key in keys if key in position] for keys in members]
     # An empty group is known only by its place. Other optimizers' groups may come before these.
@@ -46,7 +46,7 @@ def missing(
     saved = set(
         index.match([*state_dicts.listed(state_dict["param_groups"]), *with_state]).values()
     )
-    return [key for p in params if p.requires_grad for key in _keys(p, index) if key not in saved]
+    return [key for p in params if p.requires_grad for key in keys_of(p, index) if key not in saved]
 
 
 def unexpected(
@@ -58,10 +58,10 @@ def unexpected(
 
 
 def require_same_parameters(
-    state_dict: Mapping[str, Any], optimizer: Optimizer, index: ParameterIndex
+    state_dict: Mapping[str, Any], optimizers: Iterable[Optimizer], index: ParameterIndex
 ) -> None:
-    """For a state dict that must be this optimizer's alone."""
-    held = dict.fromkeys(state_dicts.listed(optimizer.param_groups))
+    """For a state dict that must be these optimizers' alone."""
+    held = dict.fromkeys(p for own in optimizers for p in state_dicts.listed(own.param_groups))
     known = index.match(listed := state_dicts.listed(state_dict["param_groups"]))
     strangers = [key for key in listed if key not in known and state_dict["state"].get(key)]
     refuse_mismatch(
@@ -118,7 +118,7 @@ def in_live_order(state_dict: Mapping[str, Any], optimizer: Optimizer) -> Mappin
     return state_dict
 
 
-def _keys(param: Tensor, index: ParameterIndex) -> Sequence[str]:
+def keys_of(param: Tensor, index: ParameterIndex) -> Sequence[str]:
     if param not in index.keys:
         raise InvalidStateError(
             f"The optimizer has a parameter of shape {list(param.shape)} that is not in the model, "

@@ -7,27 +7,26 @@ import torch
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import slots
-from fsdp_lowbit_state.adapters.default import DefaultAdapter
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.optimizer import attach, default_hooks, history, wrappers
+from fsdp_lowbit_state.further import holders, places
+from fsdp_lowbit_state.optimizer import attach, history, offloading, subclasses
 
 OptimizerT = TypeVar("OptimizerT")
-
-_HOOKS = ("_optimizer_step_post_hooks", "_optimizer_state_dict_pre_hooks")
 
 
 def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     """Make ``optimizer`` safe to checkpoint under FSDP and DCP, in place, and return it.
 
-    From now on ``state_dict()`` returns fp32 moments under torch's names, on the host, shaped and
-    sharded like each parameter, and ``load_state_dict()`` requantizes them. Neither communicates.
-    Any other optimizer keeps its own state dict, provided that its state is ordinary tensors.
+    For a low-bit optimizer or an Adam, ``state_dict()`` now returns fp32 moments under torch's
+    names, on the host, shaped and sharded like each parameter, and ``load_state_dict()``
+    requantizes them. Any other optimizer's state dict keeps its own fields, and gains what a resume
+    would otherwise lose. Neither method communicates.
 
     It may be called more than once, and before or after sharding, a scheduler or the first step.
 
     Args:
-        optimizer: An optimizer, or accelerate's, Lightning's or Fabric's wrapper around one.
+        optimizer: An optimizer, or any wrapper around one. The optimizers inside it are included.
         packed: Have accelerate and Trainer write packed checkpoints instead of their own files.
 
     Raises:
@@ -42,32 +41,37 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
 def protect(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     """Check everything, and only then change the optimizer and patch the libraries."""
     upstream.OPTIMIZERS.require()
-    inner = wrappers.unwrap(optimizer)
-    _check_optimizer(inner)
-    _check_state(inner)
-    if packed:
-        wrappers.require_stateless_wrappers(optimizer)
-    # Wrappers such as timm's Lookahead skip `Optimizer.__init__`, and save everything themselves.
-    if not all(hasattr(inner, name) for name in _HOOKS):
-        if packed:
-            raise UnsupportedOptimizerError(
-                f"{type(inner).__name__} has a state_dict of its own, so it cannot be packed."
-            )
-        return optimizer
+    if not (isinstance(optimizer, Optimizer) or places.is_optimizer(optimizer)):
+        name = type(optimizer).__name__
+        raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
+    members = holders.members(optimizer)
+    for member in members:
+        _check_state(member)
 
-    if match := attach.match_of(inner):
-        attach.swap_class(optimizer, match)
-    if packed:
-        inner.saves_packed = True
-    inner._is_protected = True
-    history.note_state(inner)
+    subclasses.swap_class(optimizer)
+    for member in members:
+        subclasses.swap_class(member)
+        offloading.link_copies(member)
+        if member is not members[-1]:
+            member._is_held = True
+        if packed:
+            member.saves_packed = True
+        hooks = vars(member).get("_optimizer_step_post_hooks")
+        if hooks is not None and not any(isinstance(x, _StepHook) for x in hooks.values()):
+            member.register_step_post_hook(_StepHook())
+    for member in members:
+        history.note_state(member)
     install_patches()
-    if not any(isinstance(hook, _StepHook) for hook in inner._optimizer_step_post_hooks.values()):
-        inner.register_step_post_hook(_StepHook())
-        if match is None:
-            inner.register_state_dict_pre_hook(_check_state)
-            default_hooks.register_hooks(inner)
     return optimizer
+
+
+def protected_members(optimizer: Any) -> list[Any]:
+    """An optimizer and all that it holds. A wrapper may have been added since `protect`."""
+    members = holders.members(optimizer)
+    is_new = len(members) > 1 and not subclasses.is_completed(members[-1])
+    if is_new or not all(hasattr(type(member), "_match") for member in members):
+        protect(optimizer)
+    return members
 
 
 def require_stock_routes() -> None:
@@ -86,38 +90,14 @@ def install_patches() -> None:
         entry.feature.install_after_import(entry.path.partition(":")[0])
 
 
-def _check_optimizer(optimizer: Any) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
-    held = [
-        inner for inner in wrappers.held_optimizers(optimizer) if not attach.is_protected(inner)
-    ]
-    # Trainer's layer-wise optimizers and SAM leave their inner optimizers out of the state dict.
-    leaves_them_out = type(optimizer).state_dict is Optimizer.state_dict and any(
-        wrappers.has_own_state(inner, optimizer) for inner in held
-    )
-    # torchao's CPUOffloadOptimizer and torch's ZeroRedundancyOptimizer may hold low-bit optimizers.
-    if not hasattr(optimizer, "state") or leaves_them_out or any(map(_is_low_bit, held)):
-        raise UnsupportedOptimizerError(
-            f"Cannot checkpoint {name}: it keeps its state in other optimizers, in a layout of its "
-            "own. Pass the inner optimizers to make_fsdp_checkpointable and checkpoint those, and "
-            "leave sharding and CPU offload to FSDP."
-        )
-
-
-def _is_low_bit(optimizer: Optimizer) -> bool:
-    match = attach.match_of(optimizer)
-    return match is not None and match.library_class is not torch.optim.Adam
-
-
 @torch.no_grad()
-def _check_state(optimizer: Optimizer) -> None:
-    match = attach.match_of(optimizer)
-    adapter = (match.adapter_class if match else DefaultAdapter)(optimizer)
+def _check_state(optimizer: Any) -> None:
+    adapter = attach.adapter_of(optimizer)
     for slot in slots(optimizer):
-        if optimizer.state.get(slot.param):
+        if adapter.state(slot):
             adapter.check_live_state(slot)
+        adapter.further.export(slot.param, slot.group, slot.name)
+    adapter.further.export_common()
 
 
 class _StepHook:
@@ -127,12 +107,12 @@ class _StepHook:
     """
 
     def __init__(self) -> None:
-        self._checked = 0
+        self._checked = -1
 
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
         history.note_step(optimizer)
-        if len(optimizer.state) != self._checked:
+        if (size := len(getattr(optimizer, "state", ()))) != self._checked:
             _check_state(optimizer)
-            self._checked = len(optimizer.state)
+            self._checked = size

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fsdp_lowbit_state.optimizer.offloading import in_model
+
 # An attribute, because a weak reference would keep `Module.to` from swapping the parameter.
 _MARK = "_was_trained"
 
@@ -35,10 +37,11 @@ def temporarily_trainable(model: nn.Module) -> Iterator[None]:
 
 def note_step(optimizer: Any) -> None:
     params = (param for group in optimizer.param_groups for param in group["params"])
-    mark_trained(param for param in params if not was_trained(param) and param.grad is not None)
+    mark_trained(in_model(param) for param in params if param.grad is not None)
 
 
 def note_state(optimizer: Any) -> None:
     """Mark the parameters with state, which may have been trained before our hook was added."""
     state = getattr(optimizer, "state", {})
-    mark_trained(param for param, own in state.items() if own and isinstance(param, Tensor))
+    params = (key for key, own in state.items() if not isinstance(own, dict) or own)
+    mark_trained(in_model(param) for param in params if isinstance(param, Tensor))

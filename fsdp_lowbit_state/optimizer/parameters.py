@@ -1,6 +1,6 @@
 """The names of a live model's parameters, as checkpoints spell them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +8,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.schema import names
+from fsdp_lowbit_state.optimizer import offloading
+from fsdp_lowbit_state.schema import names, state_dicts
 from fsdp_lowbit_state.schema.names import NameIndex
 
 
@@ -27,6 +28,13 @@ def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
     for name, param in model.named_parameters(remove_duplicate=False):
         found.setdefault(param, []).extend(sorted(upstream.get_fqns(model, name)))
     return found
+
+
+def trained_names(model: nn.Module, optimizers: Iterable[Any]) -> dict[Tensor, list[str]]:
+    """Like `parameter_names`, but a copy that an optimizer trains replaces its parameter."""
+    trained = (param for own in optimizers for param in state_dicts.listed(own.param_groups))
+    copies = {offloading.in_model(param): param for param in trained}
+    return {copies.get(param, param): own for param, own in parameter_names(model).items()}
 
 
 def is_flat(param: Tensor) -> bool:
@@ -52,5 +60,5 @@ class ParameterIndex(NameIndex):
         super().__init__(self.params, {alias: own[0] for own in names.values() for alias in own})
 
     @classmethod
-    def of(cls, model: nn.Module) -> "ParameterIndex":
-        return cls(parameter_names(model))
+    def of(cls, model: nn.Module, optimizers: Iterable[Any] = ()) -> "ParameterIndex":
+        return cls(trained_names(model, optimizers))

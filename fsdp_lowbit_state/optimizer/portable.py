@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.optimizer import restoring, templates
 from fsdp_lowbit_state.schema import algorithms, param_groups, rules
 from fsdp_lowbit_state.tensors import sharding
@@ -20,28 +22,51 @@ from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, t
 
 
 @torch.no_grad()
-def state_dict(adapter: Adapter) -> dict[str, Any]:
-    """Return the optimizer's portable state.
+def state_dict(adapter: Adapter, origin: Any) -> dict[str, Any]:
+    """Return the optimizer's state dict, marked as a template of ``origin``.
 
-    A trainable parameter that has no state yet gets step 0, zero moments, and its weights as the
-    master. That loads as no state again, and gives DCP the complete template that it needs.
+    With an adapter, a trainable parameter that has no state yet gets step 0, zero moments, and its
+    weights as the master. That loads as no state again, and gives DCP a complete template.
     """
-    optimizer = adapter.optimizer
+    optimizer, further = adapter.optimizer, adapter.further
     # As in torch, a parameter that is listed twice goes by its last index.
     slot_of = {slot.param: slot for slot in slots(optimizer)}
-    state: dict[Any, Any] = {
-        slot.index: _export(adapter, slot)
-        for slot in slot_of.values()
-        if slot.param.requires_grad or adapter.state(slot)
-    }
-    state |= {k: copy.deepcopy(v) for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
-    groups = [
-        param_groups.to_state_dict(group, adapter.algorithm, adapter.flags)
-        | {"params": [slot_of[param].index for param in group["params"]]}
-        for group in optimizer.param_groups
-    ]
-    templates.mark(groups, templates.Origin(optimizer))
+    state: dict[Any, Any] = {}
+    for param, slot in slot_of.items():
+        has_moments = adapter.is_portable and (param.requires_grad or adapter.state(slot))
+        fields, bundle = further.export(param, slot.group, slot.name)
+        fields = _detached(adapter, fields | bundles.to_keys(bundles.FIELDS, bundle))
+        if entry := (_export(adapter, slot) if has_moments else {}) | fields:
+            state[slot.index] = entry
+    if (bundle := further.export_common()) and slot_of:
+        # Of a state dict, torch's routes carry only the entries. Any entry will do.
+        index = next(iter(state), None)
+        if index is None:
+            index = min(slot_of.values(), key=lambda slot: not slot.param.requires_grad).index
+        state[index] = state.get(index, {}) | _detached(
+            adapter, bundles.to_keys(bundles.COMMON, bundle)
+        )
+    if not (bundle and "state:" in bundle.nodes):
+        state |= copy.deepcopy(further.live.other_keys())
+
+    groups = []
+    for group in optimizer.param_groups:
+        settings = further.plain_settings(group)
+        if adapter.is_portable:
+            settings = param_groups.to_state_dict(settings, adapter.algorithm, adapter.flags)
+        groups.append(settings | {"params": [slot_of[param].index for param in group["params"]]})
+    templates.mark(groups, templates.Origin(origin))
     return {"state": state, "param_groups": groups} | restoring.shard_marks(optimizer)
+
+
+def _detached(adapter: Adapter, fields: dict[str, Any]) -> dict[str, Any]:
+    """Copy further state to the host if it is part of portable state. torch itself copies none."""
+
+    def to_cpu(tensor: Tensor) -> Tensor:
+        return sharding.sharded_like(tensor, sharding.local(tensor).to("cpu", copy=True))
+
+    convert = to_cpu if adapter.is_portable else lambda x: x.detach() if x.requires_grad else x
+    return upstream.tree_map_only(Tensor, convert, fields) if fields else fields
 
 
 @torch.no_grad()
@@ -63,14 +88,14 @@ def whole_state_dict(
                 continue
             param = torch.empty(shapes[name], device="meta")
             with rules.naming_parameter(name, param.shape):
-                entry = restoring.read_entry(
-                    state[name], group, live_group, param, adapter.algorithm
-                )
+                own, further = restoring.split_entry(adapter, state[name])
+                entry = restoring.read_entry(own, group, live_group, param, adapter.algorithm)
             if entry is None:
                 state[name] = {"step": _step_tensor(0)} | _zeros(adapter, live_group, param)
             else:
                 moments = {key: _as_portable(moment) for key, moment in entry.moments.items()}
                 state[name] = {"step": _step_tensor(entry.step)} | moments
+            state[name] |= further
     restoring.read_settings(adapter, groups)
     return {"state": state, "param_groups": groups}
 

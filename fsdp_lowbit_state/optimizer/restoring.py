@@ -1,6 +1,7 @@
 """Checks a state dict, portable or native, and loads it into an optimizer. Never communicates."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import bundles, fields, places
 from fsdp_lowbit_state.optimizer import by_name
 from fsdp_lowbit_state.schema import native, param_groups, rules, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER, Algorithm, Kind
@@ -20,6 +22,7 @@ from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 # The key beside "state" under which a state dict says which of FSDP1's shards it holds.
 SHARD_MARKS = "flat_offsets"
+USUAL_KEYS = ("state", "param_groups", SHARD_MARKS)
 
 _RESHARD = (
     "Check that the model is the same, and give each rank the state that it saved itself. To "
@@ -56,24 +59,28 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
 
     # DCP hands integer keys back as strings.
     state = {str(key): value for key, value in state_dict["state"].items()}
-    entries = []
+    entries, commons = [], list[bundles.Bundle]()
     for slot in slots(optimizer):
         group = groups[slot.group_index]
         key = group["params"][slot.index_in_group]
         with rules.naming_parameter(key if isinstance(key, str) else slot.name, slot.param.shape):
-            entry = read_entry(
-                state.get(str(key)), group, slot.group, slot.param, adapter.algorithm
-            )
+            own, rest = split_entry(adapter, state.get(str(key), {}))
+            entry = read_entry(own, group, slot.group, slot.param, adapter.algorithm)
             if entry and MASTER in entry.moments:
                 entry = _with_checked_master(entry, slot.param.dtype)
-        entries.append((slot, entry))
+            rest, by_kind = bundles.split(rest)
+            further = fields.choose(slot.param, rest, by_kind)
+            adapter.further.check(slot.param, slot.group, further)
+        entries.append((slot, entry, further))
+        commons += by_kind.get(bundles.COMMON, ())
     check_shard_marks(optimizer, state_dict)
+    common = adapter.further.check_common(commons)
 
     # Users may keep values in `optimizer.state` under keys of their own.
     claimed = set(map(str, state_dicts.listed(groups)))
     extras = {key: value for key, value in state_dict["state"].items() if str(key) not in claimed}
     for key, value in extras.items():
-        if isinstance(value, Mapping) and "step" in value:
+        if adapter.is_portable and isinstance(value, Mapping) and "step" in value:
             raise InvalidStateError(
                 f"The state of parameter {key!r} would be lost, since it is in none of the saved "
                 f"groups. {_RESHARD}"
@@ -81,13 +88,26 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
     native_masters = [has_native_masters(group, state) for group in groups]
 
     param_groups.update(optimizer.param_groups, read_settings(adapter, groups))
-    for slot, entry in entries:
+    for slot, entry, further in entries:
         restore(adapter, slot, entry)
+        adapter.further.restore(slot.param, slot.group, further)
         if entry and MASTER in entry.moments and native_masters[slot.group_index]:
             adapter.doubt_master(slot)
-    for key in [key for key in optimizer.state if not isinstance(key, Tensor)]:
-        del optimizer.state[key]
-    optimizer.state.update(extras)
+    adapter.further.live.set_other_keys(extras)
+    adapter.further.restore_common(common)
+    if not adapter.is_portable and "_optimizer_state_dict_pre_hooks" in vars(optimizer):
+        # As torch's own load does, so that the optimizer can bring an older state dict up to date.
+        # A wrapper that has skipped `Optimizer.__init__` would be left half initialized.
+        optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def split_entry(adapter: Adapter, saved: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a saved entry into the adapter's fields and the further state."""
+    if isinstance(saved, Mapping) and all(isinstance(key, str) for key in saved):
+        return adapter.split_saved(saved)
+    if saved is not None and adapter.is_portable:
+        raise ValueError(f"expected a dict, but found a {type(saved).__name__}. {rules.DAMAGED}")
+    return {}, {} if saved is None else {places.WHOLE_ENTRY: saved}
 
 
 def restore(adapter: Adapter, slot: Slot, entry: ParameterState | None) -> None:
@@ -138,6 +158,9 @@ def matching_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, 
 
 
 def read_settings(adapter: Adapter, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    if not adapter.is_portable:  # torch takes over all the saved settings as they are
+        ignored = {"params", "param_names", param_groups.GROUP_KEY}
+        return [copy.deepcopy({k: x[k] for k in x if k not in ignored}) for x in groups]
     return [read_group(adapter, index, saved) for index, saved in enumerate(groups)]
 
 
@@ -151,26 +174,24 @@ def read_group(adapter: Adapter, index: int, saved: Mapping[str, Any]) -> dict[s
 
 
 def read_entry(
-    saved: Any,
+    saved: Mapping[str, Any],
     saved_group: Mapping[str, Any],
     live_group: Mapping[str, Any],
     param: Tensor,
     algorithm: Algorithm,
 ) -> ParameterState | None:
     """Read one parameter's saved state, or raise ``ValueError``. None stands for no state yet."""
-    if saved is not None and not isinstance(saved, Mapping):
-        raise ValueError(f"expected a dict, but found a {type(saved).__name__}. {rules.DAMAGED}")
     if not saved:
         return None
-    step, fields, saved_by = state_dicts.parse_entry(saved, saved_group, algorithm, live_group)
+    step, found, saved_by = state_dicts.parse_entry(saved, saved_group, algorithm, live_group)
     step = 1 if step is None and not algorithm.counts_steps else sharding.local(step)
     if saved_by:
         with _remedy(rules.DAMAGED):
-            fields = native.bnb_moments(fields, saved_by, param.device)
-    rules.enforce(rules.check_fields(algorithm, live_group, fields), rules.check_step(step))
+            found = native.bnb_moments(found, saved_by, param.device)
+    rules.enforce(rules.check_fields(algorithm, live_group, found), rules.check_step(step))
 
-    used = [name for name in algorithm.moment_names(live_group) if name in fields]
-    moments = {name: _own_shard(name, fields[name], param) for name in used}
+    used = [name for name in algorithm.moment_names(live_group) if name in found]
+    moments = {name: _own_shard(name, found[name], param) for name in used}
     is_nonzero = [
         _check_values(name, algorithm.kind(name), moment) for name, moment in moments.items()
     ]

@@ -83,7 +83,7 @@ def async_save(
     try:
         args = Arguments(model, optimizer, extra, per_rank, weights, group.ranks)
         state = saving.LocalState(open_storage(path, absolute=True), args)
-        default_saver.snapshot.take(state.records)
+        default_saver.snapshot.take(state.live_arrays())
         copied.set_result(state)
     except Exception as error:
         copied.set_exception(error)

@@ -10,12 +10,13 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
 from fsdp_lowbit_state.optimizer.routes.placeholders import Unsaved
-from fsdp_lowbit_state.packed.format import reader, records
+from fsdp_lowbit_state.packed.format import reader, records, stored_bundles
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.live import filling, replicas
 from fsdp_lowbit_state.schema.param_groups import TORCH_FLAGS
 from fsdp_lowbit_state.storage import files, local
 from fsdp_lowbit_state.tensors.moments import PlainMoment
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 _OPTIMIZER = "optimizer"
 _UNSAVED = object()  # marks a setting for which the template keeps its own value
@@ -83,13 +84,17 @@ class PackedReader(dcp.StorageReader):
             key = ".".join(map(str, path))
             self._sources[key], metadata.planner_data[key] = source, path
             described: Any = Unsaved() if source is _UNSAVED else dcp.BytesStorageMetadata()
-            if isinstance(source, _TensorRef):
-                info = self._checkpoint.manifest.sections[source.section][source.name]
-                size, properties = torch.Size(info.shape), TensorProperties(source.dtype)
+            if isinstance(source, _TensorRef | SavedTensor):
+                size, properties = torch.Size(self._shape(source)), TensorProperties(source.dtype)
                 chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
                 described = dcp.TensorStorageMetadata(properties, size, [chunk])
             metadata.state_dict_metadata[key] = described
         return metadata
+
+    def _shape(self, source: _TensorRef | SavedTensor) -> tuple[int, ...]:
+        if isinstance(source, SavedTensor):
+            return source.shape
+        return self._checkpoint.manifest.sections[source.section][source.name].shape
 
     def _state_dict_items(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
         """Yield each path in the state dict, with its value or a reference to the stored value."""
@@ -100,6 +105,7 @@ class PackedReader(dcp.StorageReader):
                 dtype = checkpoint.select_first_element(MODEL, name).tensor(records.VALUES).dtype
                 yield (self._model_key, key), _TensorRef(MODEL, name, records.VALUES, dtype)
 
+        bundled = stored_bundles.by_entry(checkpoint)
         for name, info in states.items():
             path = (self._optimizer_key, "state", name)
             dtypes = dict.fromkeys(manifest.groups[info.group or 0].moments, torch.float32)
@@ -110,8 +116,13 @@ class PackedReader(dcp.StorageReader):
                 dtype = torch.promote_types(stored_dtype, torch.float32)
                 yield (*path, field), _TensorRef(_OPTIMIZER, name, field, dtype)
             for key, scalar in scalars.items():
-                value = torch.tensor(float(scalar), device="cpu") if key == "step" else scalar
-                yield (*path, key), value
+                is_portable = key == "step" and manifest.groups[info.group or 0].moments
+                yield (
+                    (*path, key),
+                    torch.tensor(float(scalar), device="cpu") if is_portable else scalar,
+                )
+            for key, tensor in bundled.get((_OPTIMIZER, name), {}).items():
+                yield (*path, key), tensor
 
         for index, group in enumerate(manifest.groups):
             settings: dict[str, Any] = dict.fromkeys([*sorted(TORCH_FLAGS), "maximize"], _UNSAVED)
@@ -122,14 +133,14 @@ class PackedReader(dcp.StorageReader):
 
         for key in manifest.objects:
             kind, _, name = key.partition("/")
-            if kind != "per_rank":
+            if kind in ("extra", "module"):
                 yield ("extra" if kind == "extra" else self._model_key, name), _ObjectRef(key)
 
     @torch.no_grad()
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
         for item in plan.items:
             source = self._sources[item.storage_index.fqn]
-            if isinstance(source, _TensorRef):
+            if isinstance(source, _TensorRef | SavedTensor):
                 self._read_tensor(source, item, planner)
                 continue
             if isinstance(source, _ObjectRef):
@@ -143,10 +154,17 @@ class PackedReader(dcp.StorageReader):
         done.set_result(None)
         return done
 
-    def _read_tensor(self, source: _TensorRef, item: dcp.ReadItem, planner: Any) -> None:
+    def _read_tensor(
+        self, source: _TensorRef | SavedTensor, item: dcp.ReadItem, planner: Any
+    ) -> None:
         sides = zip(item.storage_offsets, item.lengths, strict=True)
         box = tuple(range(start, start + size) for start, size in sides)
-        selection = self._checkpoint.select(source.section, source.name, box)
         target = planner.resolve_tensor(item).detach()
-        filling.convert(filling.Fill(PlainMoment(target), [selection], source.field, target.dtype))
+        if isinstance(source, SavedTensor):
+            source.read_box(box, target)
+        else:
+            selections = [self._checkpoint.select(source.section, source.name, box)]
+            filling.convert(
+                filling.Fill(PlainMoment(target), selections, source.field, target.dtype)
+            )
         planner.commit_tensor(item, target)

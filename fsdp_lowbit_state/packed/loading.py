@@ -99,8 +99,6 @@ class Loader:
         self._saved = saved = self._checkpoint.manifest
         self._keys = [(section, name) for section, own in saved.sections.items() for name in own]
         self._adapters = optimizers.adapters_of(args.optimizers)
-        for adapter in self._adapters:
-            optimizers.require_no_load_pre_hooks(adapter.optimizer)
         own_versions = saved.world_size == args.world_size
         self._plan = plan = matching.LoadPlan(self._checkpoint, args, self._adapters, own_versions)
         matched = numpy.packbits(numpy.array([key in plan.matched for key in self._keys], bool))
@@ -149,8 +147,7 @@ class Loader:
             param_groups.update(adapter.optimizer.param_groups, settings)
         if plan.weights:
             args.inventory.restore_module_state(plan.objects["module"], plan.weights)
-        for adapter in self._adapters:
-            optimizers.run_load_post_hooks(adapter.optimizer)
+        plan.further.finish()
         for kind in ("extra", "per_rank"):
             for name, target in args.objects[kind].items():
                 if values.is_stateful(target) and name in plan.objects[kind]:
@@ -170,11 +167,10 @@ class Loader:
                 target, field = PlainMoment(shard.tensor), records.VALUES
                 dtype = selections[0].stored[0].record.dtypes[field]
                 fills.append(filling.Fill(target, selections, field, dtype))
-        for (_, adapter, slot, _), selections, record in self._plan.states:
-            if record is None:
-                adapter.reset_state(slot)
-                continue
-            for name, moment in adapter.prepare_load(slot, record.scalars, record.dtypes).items():
+        for item, selections, record in self._plan.states:
+            adapter = item.adapter
+            for name, moment in self._plan.further.prepare_load(item, record).items():
+                assert record is not None
                 kind = adapter.algorithm.kind(name)
                 fills.append(filling.Fill(moment, selections, name, record.dtypes[name], kind))
                 self._state_elements += moment.shape.numel()

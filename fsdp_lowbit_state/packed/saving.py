@@ -16,7 +16,7 @@ from fsdp_lowbit_state.packed import catalog
 from fsdp_lowbit_state.packed.format import datafile, records, values, writer
 from fsdp_lowbit_state.packed.format.manifest import MODEL, Manifest, ParamGroup, full_name
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.live import optimizers, planning, replicas
+from fsdp_lowbit_state.packed.live import further, optimizers, planning, replicas
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.runtime import devices, threads
 from fsdp_lowbit_state.storage.protocol import Storage
@@ -37,8 +37,9 @@ class LocalState:
         for shard in args.weights:
             local = planning.LocalShard(MODEL, shard, is_trained=shard in args.trained)
             self._add(local, {}, {records.VALUES: moments.PlainMoment(shard.tensor)})
+        self._bundles: dict[str, Tensor] = {}
         groups = self._add_optimizers(args)
-        self.objects = {
+        self._serialized = {
             f"{kind}/{key}": values.to_bytes(key, value)
             for kind, given in args.objects.items()
             for key, value in given.items()
@@ -57,19 +58,32 @@ class LocalState:
             inventory.mark_trained(args.trained)
         devices.synchronize(shard.tensor for shard in inventory.shards.values())
 
+    @property
+    def objects(self) -> dict[str, Tensor]:
+        return self._serialized | self._bundles
+
+    def live_arrays(self) -> list[dict[str, Tensor]]:
+        """The dicts whose tensors are still those that training changes."""
+        return [*(record.arrays for record in self.records), self._bundles]
+
     def _add_optimizers(self, args: Arguments) -> list[ParamGroup]:
         adapters, first_group = optimizers.adapters_of(args.optimizers), {}
         groups: list[ParamGroup] = []
+        self._bundles |= further.export_common(args.optimizers, adapters)
         for index, adapter in enumerate(adapters):
-            optimizers.run_save_hooks(adapter.optimizer)
             first_group[adapter] = len(groups)
             groups += optimizers.describe_groups(adapter, index)
-        for section, adapter, slot, shard in optimizers.optimizer_shards(adapters, args.inventory):
-            has_state, group = adapter.state(slot), first_group[adapter] + slot.group_index
+        for item in optimizers.optimizer_shards(adapters, args.inventory):
+            (section, adapter, slot, shard), (scalars, fields, arrays) = (
+                item,
+                further.export_entry(item),
+            )
+            has_state, group = scalars or fields, first_group[adapter] + slot.group_index
+            self._bundles |= arrays
             # Under FSDP1, a rank often has no element of a parameter, and therefore no state.
             is_fsdp1 = isinstance(shard.segments[0].layout, layout.Flat) and len(shard.ranks) > 1
             local = planning.LocalShard(section, shard, group, is_idle=not (has_state or is_fsdp1))
-            self._add(local, *(adapter.export_state(slot) if has_state else ({}, {})))
+            self._add(local, scalars, fields)
         return groups
 
     def _add(self, local: planning.LocalShard, scalars: Any, fields: records.Fields) -> None:

@@ -10,7 +10,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.packed.format.records import Record
 from fsdp_lowbit_state.runtime import devices
 
 _ALIGNMENT = 64
@@ -21,9 +20,9 @@ class Snapshot:
     def __init__(self) -> None:
         self.buffer: Tensor | None = None
 
-    def take(self, records: Iterable[Record]) -> None:
-        """Make the records point at copies. The previous copies must no longer be in use."""
-        arrays = [(record.arrays, k, x) for record in records for k, x in record.arrays.items()]
+    def take(self, holders: Iterable[dict[str, Tensor]]) -> None:
+        """Replace the tensors in the dicts by copies. The previous copies must be out of use."""
+        arrays = [(holder, key, live) for holder in holders for key, live in holder.items()]
         sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for _, _, x in arrays)
         starts = list(itertools.accumulate(sizes, initial=0))
         accelerators = {live.device for _, _, live in arrays if not live.is_cpu}

@@ -11,10 +11,8 @@ from typing import Any
 
 
 class Kind(enum.Enum):
-    """What a field of a parameter's state is. That decides how it is checked and loaded."""
+    """What a field with one value for each element is. That decides how it is checked."""
 
-    SHARED = enum.auto()  # the same on every rank, like the step. Any layout gets a copy.
-    # The others have one value for each element, and are sharded like their parameter.
     MOMENT = enum.auto()
     SECOND_MOMENT = enum.auto()  # never negative, never rounded to zero, and may overflow
     MASTER = enum.auto()  # may be missing from a checkpoint, and is then taken from the weights
@@ -39,6 +37,11 @@ class Algorithm:
     second_moments: tuple[str, ...] = ()
     counts_steps: bool = True
     has_masters: bool = field(default=False, compare=False)
+
+    @property
+    def is_known(self) -> bool:
+        """False for an optimizer with the default adapter, of which we know only the name."""
+        return bool(self.first_moments or self.second_moments)
 
     def moment_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """The moments of each parameter in ``group``."""

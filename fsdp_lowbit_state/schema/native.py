@@ -26,6 +26,7 @@ _BNB_BLOCK_SIZES = (256, 2048)  # since 0.44, and before
 _BNB_KEYS = {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2", "max1", "max2"}
 # Each step writes these before it reads them, or they belong to features that have been removed.
 _BNB_SCRATCH_KEYS = {"unorm_vec", "new_max1", "new_max2", "gnorm_vec"}
+BNB_FIELDS = frozenset({*_BNB_KEYS, *_BNB_SCRATCH_KEYS, BNB_NESTED_KEY})
 
 
 class BnbLayout(NamedTuple):

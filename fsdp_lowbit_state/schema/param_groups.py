@@ -6,7 +6,7 @@ common. A state dict shows the group's other keys too, as it would without us.
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -20,8 +20,7 @@ TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 )
 # These keys describe the optimizer object, rather than the run.
-_MEMBERS = frozenset({"params", "param_names"})
-_NEVER_SAVED = TORCH_FLAGS | _MEMBERS
+MEMBERS = frozenset({"params", "param_names"})
 # bitsandbytes gives these to its Adam and LAMB too, which ignore them.
 ADEMAMIX_SETTINGS = frozenset({"alpha", "t_alpha", "t_beta3"})
 
@@ -39,24 +38,30 @@ NATIVE_MASTERS_KEY = "has_native_masters"
 # own key. Without that, DCP loses the groups of an FSDP1 model that has an empty shard.
 _RATES = ("lr", "initial_lr")
 _NUMBERS = ("eps", "weight_decay")
+STANDARD_KEYS = MEMBERS | {*_RATES, *_NUMBERS, "betas"}
+
+
+def is_table(value: Any) -> bool:
+    """Whether a value is state by parameter, which some optimizers keep in a group."""
+    return isinstance(value, dict) and bool(value) and all(isinstance(x, Tensor) for x in value)
 
 
 def to_portable(
     group: Mapping[str, Any], algorithm: Algorithm, flags: frozenset[str]
 ) -> dict[str, Any]:
     """Copy the settings of a live group: everything but ``params`` and the flags."""
-    skipped = flags | _NEVER_SAVED
+    skipped = flags | MEMBERS | (TORCH_FLAGS if algorithm.is_known else frozenset())
     settings: dict[str, Any] = {}
     for key, value in group.items():
         if key in skipped:
             continue
-        if key in _RATES:
+        if key in _RATES and value is not None:
             settings[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         elif key in _NUMBERS and _is_number(value):
             settings[key] = float(value)
-        elif key == "betas":
+        elif key == "betas" and _are_numbers(value):
             settings[key] = tuple(float(beta) for beta in value)
-        elif key != "maximize" or value:
+        elif key != "maximize" or value or not algorithm.is_known:
             settings[key] = copy.deepcopy(value)
     if algorithm == ADAM:
         settings["amsgrad"] = bool(group.get("amsgrad", False))
@@ -85,7 +90,9 @@ def from_portable(
         ValueError: The settings are damaged, or are those of another algorithm.
     """
     _check_same_algorithm(saved, live, algorithm)
-    kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | _NEVER_SAVED
+    kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | MEMBERS | TORCH_FLAGS
+    if not algorithm.is_known:  # these two then change the maths, and nothing else tells them
+        kept -= {"amsgrad", "decoupled_weight_decay"}
     if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam keeps its step in the group
         kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):
@@ -97,7 +104,9 @@ def from_portable(
     for key, value in saved.items():
         if key in kept:
             continue
-        if key == "betas" and key in live:
+        if value is None and not algorithm.is_known:
+            updates[key] = None
+        elif key == "betas" and key in live and (algorithm.is_known or _are_numbers(value)):
             pairs = zip(value, live[key], strict=True)
             updates[key] = tuple(_number_like(key, beta, like) for beta, like in pairs)
         elif key in (*_RATES, *_NUMBERS, "alpha") and _is_number(live.get(key)):
@@ -125,6 +134,7 @@ def regroup(
     Raises:
         InvalidStateError: No settings are right for some group.
     """
+    live = [{key: x for key, x in group.items() if not is_table(x)} for group in live]
     distinct = [{id(group): group for group in groups} for groups in sources]
     chosen = []
     for index, (group, own) in enumerate(zip(live, distinct, strict=True)):
@@ -144,7 +154,7 @@ def regroup(
             )
         settings = {key: value for key, value in saved[0].items() if key not in kept}
         settings |= {key: group[key] for key in kept if key in group}
-        chosen.append({key: value for key, value in settings.items() if key not in _MEMBERS})
+        chosen.append({key: value for key, value in settings.items() if key not in MEMBERS})
     return chosen
 
 
@@ -153,7 +163,9 @@ def update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, Any]
     tensors: dict[tuple[Any, float], Tensor] = {}
     for group, settings in zip(groups, updates, strict=True):
         for key, value in settings.items():
-            if key in _RATES and isinstance(group.get(key), Tensor):
+            if value is None and not _is_data(group.get(key)):
+                continue  # it stands for a function or an object, of which we have our own
+            if key in _RATES and isinstance(group.get(key), Tensor) and value is not None:
                 value = tensors.setdefault((group[key], float(value)), value)
             group[key] = value
 
@@ -167,7 +179,7 @@ def _check_same_algorithm(
         required.add("amsgrad")  # all that tells torch's Adam from its RAdam
     if missing := sorted(required - saved.keys()):
         raise ValueError(f"the saved settings lack {missing}. {remedy}")
-    if "betas" in live and (
+    if isinstance(live.get("betas"), Sized) and (
         not isinstance(saved["betas"], list | tuple) or len(saved["betas"]) != len(live["betas"])
     ):
         raise ValueError(f"expected {len(live['betas'])} betas, not {saved['betas']!r}. {remedy}")
@@ -183,7 +195,7 @@ def _check_same_algorithm(
 
 def _differing(groups: Sequence[Mapping[str, Any]]) -> list[str]:
     """The settings on which the groups disagree. FusedAdam's ``step`` is a count, not a setting."""
-    keys = {key for group in groups for key in group} - _MEMBERS - {"step"}
+    keys = {key for group in groups for key in group} - MEMBERS - {"step"}
     values = [
         upstream.tree_map_only(Tensor, Tensor.tolist, [x.get(key) for key in keys]) for x in groups
     ]
@@ -193,6 +205,14 @@ def _differing(groups: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _are_numbers(values: Any) -> bool:
+    return isinstance(values, Iterable) and all(map(_is_number, values))
+
+
+def _is_data(value: Any) -> bool:
+    return all(isinstance(x, int | float | str | None) for x in upstream.tree_leaves(value))
 
 
 def _number_like(key: str, value: Any, like: Any) -> float | Tensor:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.schema import algorithms, native, param_groups
 
+# The key of a state dict that has the state dicts of wrappers, or of the optimizers inside it.
+HELD = "held_optimizers"
+
 
 def is_state_dict(value: Mapping[str, Any]) -> bool:
     groups = value.get("param_groups")

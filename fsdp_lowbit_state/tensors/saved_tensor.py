@@ -109,6 +109,21 @@ class SavedTensor:
         shape = layout.sizes(piece.box)
         return SavedTensor(shape, self.dtype, [piece._replace(box=layout.whole(shape))])
 
+    def cut(self, box: layout.Box) -> "SavedTensor":
+        """A box, as a tensor of its own."""
+        pieces = self._shifted([-side.start for side in box])
+        return SavedTensor(layout.sizes(box), self.dtype, pieces)
+
+    def placed_at(self, box: layout.Box) -> list[Piece]:
+        """The pieces, as those of a larger tensor in which this tensor fills ``box``."""
+        return self._shifted([side.start for side in box])
+
+    def _shifted(self, offsets: Sequence[int]) -> list[Piece]:
+        def shift(box: layout.Box) -> layout.Box:
+            return tuple(range(x.start + n, x.stop + n) for x, n in zip(box, offsets, strict=True))
+
+        return [piece._replace(box=shift(piece.box)) for piece in self.pieces]
+
     def cuts(self) -> tuple[tuple[int, int], ...]:
         """Each dimension along which there are several pieces, and how many."""
         sides = zip(*(piece.box for piece in self.pieces), strict=True)

@@ -83,10 +83,21 @@ def describe(tensor: Tensor) -> str:
 
 
 def sharded_like(param: Tensor, shard: Tensor) -> Tensor:
-    """Wrap a contiguous ``shard`` in a DTensor if ``param`` is one, without moving it."""
+    """Wrap ``shard`` in a DTensor if ``param`` is one, without moving it."""
     if not isinstance(param, DTensor):
         return shard
     # `DTensor.from_local` would move the shard to the mesh's device.
     strides = torch.empty(param.shape, device="meta").stride()
     meta = upstream.tensor_meta(param.shape, strides, shard.dtype)
     return DTensor(shard, dataclasses.replace(param._spec, tensor_meta=meta), requires_grad=False)
+
+
+def outline(like: Tensor, shape: torch.Size, placements: Sequence[Any]) -> Tensor:
+    """A meta tensor of ``shape``. If ``like`` is a DTensor, it is placed on the same mesh."""
+    whole = torch.empty(shape, device="meta")
+    if not isinstance(like, DTensor):
+        return whole
+    sizes, _ = upstream.local_shape_and_offset(shape, like.device_mesh, placements)
+    meta = upstream.tensor_meta(shape, whole.stride(), whole.dtype)
+    spec = type(like._spec)(like.device_mesh, tuple(placements), meta)
+    return DTensor(whole.new_empty(sizes), spec, requires_grad=False)

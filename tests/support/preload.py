@@ -14,6 +14,7 @@ _MODULES = [
     "transformers.trainer",
     "trl.trainer.dpo_trainer",
     "trl.trainer.sft_trainer",
+    "support.any_optimizer",
     "support.frameworks",
     "support.rank_process",
     "support.resume",

@@ -8,6 +8,7 @@ import torch
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.parsing.torch_archive import LoneShard
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source
+from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.schema import algorithms, native, param_groups, rules, state_dicts
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
@@ -60,6 +61,8 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
     entries = (x.moments | x.scalars for x in optimizer.parameters.values())
     fields = {field for entry in entries for field, value in entry.items() if value is not None}
     optimizer.algorithm = optimizer.algorithm or algorithms.of_state(fields, groups)
+    if has_further_fields(optimizer):
+        optimizer.algorithm = None
     for parameter in optimizer.parameters.values() if optimizer.algorithm else ():
         parameter.scalars = {k: v for k, v in parameter.scalars.items() if v is not None}
     # bitsandbytes gives AdEMAMix's settings to its other algorithms too, which ignore them.
@@ -70,6 +73,12 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
     return optimizer
 
 
+def has_further_fields(optimizer: SavedOptimizer) -> bool:
+    """Whether a bundle describes any field. The rules of an algorithm then need not hold."""
+    keys = (key for parameter in optimizer.parameters.values() for key in parameter.bundles)
+    return any(key.startswith((bundles.FIELDS, bundles.DIFFERING)) for key in keys)
+
+
 def _add_parameter(
     source: Source, optimizer: SavedOptimizer, name: rules.Name, entry: Any, group: dict[str, Any]
 ) -> None:
@@ -78,6 +87,10 @@ def _add_parameter(
         source.problems.append((ONE_RANK if isinstance(entry, dict) else _NOT_A_DICT).about(name))
         return
 
+    parameter.bundles = {key: value for key, value in entry.items() if bundles.parse_key(key)}
+    entry = {key: value for key, value in entry.items() if key not in parameter.bundles}
+    if parameter.bundles and isinstance(entry.get("step"), str):  # a placeholder
+        parameter.scalars["step"] = entry.pop("step")
     saved_step, fields, bnb_algorithm = state_dicts.parse_entry(entry, group)
     if algorithms.MASTER in entry and algorithms.MASTER not in fields:
         source.notes.append("The master weights are ignored: torch's Adam never updates them.")

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.formats.parsing import byte_ranges, torch_archive
+from fsdp_lowbit_state.formats.parsing import byte_ranges, optimizer_state, torch_archive
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, default_key
-from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records
+from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, stored_bundles
 from fsdp_lowbit_state.schema import algorithms
 from fsdp_lowbit_state.storage.local import open_storage
 
@@ -54,6 +54,7 @@ def _read_optimizers(checkpoint: reader.Checkpoint) -> list[SavedOptimizer]:
         optimizer = optimizers.setdefault(group.optimizer, SavedOptimizer(key, [], {}, algorithm))
         optimizer.groups.append(groups[index])
 
+    bundled = stored_bundles.by_entry(checkpoint)
     for section, entries in saved.sections.items():
         for name, entry in entries.items():
             if entry.group is None:
@@ -62,10 +63,14 @@ def _read_optimizers(checkpoint: reader.Checkpoint) -> list[SavedOptimizer]:
             if record := reader.leading_record(selection := checkpoint.select(section, name)):
                 parameter.scalars = dict(record.scalars)
                 if "step" in record.scalars:
-                    parameter.step = int(parameter.scalars.pop("step"))
+                    parameter.step = int(step := parameter.scalars.pop("step"))
+                    parameter.saved_step = None if saved.groups[entry.group].moments else step
                 parameter.moments = {field: selection.tensor(field) for field in record.fields}
+            parameter.bundles = bundled.get((section, name), {})
             groups[entry.group]["params"].append(listed_as := manifest.unnumbered(name))
             optimizers[saved.groups[entry.group].optimizer].parameters[listed_as] = parameter
+    for optimizer in filter(optimizer_state.has_further_fields, optimizers.values()):
+        optimizer.algorithm = None
     return list(optimizers.values())
 
 
@@ -77,7 +82,9 @@ def _load_object(file: datafile.DataFile, key: str) -> Any:
 
 
 def _add_objects(source: Source, checkpoint: reader.Checkpoint) -> None:
-    found: dict[str, list[Any]] = {key: [] for key in checkpoint.manifest.objects}
+    found: dict[str, list[Any]] = {
+        key: [] for key in checkpoint.manifest.objects if not manifest.is_bundle(key)
+    }
     for rank in range(checkpoint.manifest.world_size):
         for file in checkpoint.files(rank, "the list of objects"):
             for key in found.keys() & file.arrays.keys():

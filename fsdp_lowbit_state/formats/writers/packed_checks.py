@@ -26,6 +26,8 @@ def _reasons_to_refuse(source: Source, optimizer: SavedOptimizer) -> Iterator[st
             values.to_json(param_groups.to_portable(group, algorithms.UNKNOWN, frozenset()))
         except (TypeError, ValueError, KeyError) as error:
             yield f"in the settings of group {position}, {error}"
+    if any(parameter.bundles for parameter in optimizer.parameters.values()):
+        yield "it has state that is neither a moment nor a scalar, which `load` reads from the source"
     if optimizer.algorithm:
         return
 

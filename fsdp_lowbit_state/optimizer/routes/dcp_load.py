@@ -7,8 +7,9 @@ Note [Marks] in `templates` says how an optimizer's part of a template is recogn
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,9 +19,10 @@ from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.optimizer import by_name, parameters, restoring, templates
 from fsdp_lowbit_state.optimizer.attach import is_portable
-from fsdp_lowbit_state.optimizer.routes import placeholders
+from fsdp_lowbit_state.optimizer.routes import members, placeholders
 from fsdp_lowbit_state.optimizer.templates import Origin
 from fsdp_lowbit_state.schema import param_groups, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER
@@ -50,9 +52,7 @@ class _Template:
         }
         self._has_model = all(origin.model is not None for origin in self._origins)
         self._is_numbered = not self._is_flat and not state_dicts.has_names(node)
-        self._index = parameters.ParameterIndex(
-            {p: own for x in self._origins for p, own in _names(x, self._is_numbered).items()}
-        )
+        self._index = parameters.ParameterIndex(_names(self._origins, self._is_numbered))
         self.unread: set[str] = set()
         self.numbered: dict[str, placeholders.KeyPath] = {}
         self.left_over: dict[str, set[str]] = {}
@@ -64,7 +64,12 @@ class _Template:
             saved = {(*self._split(path[0]), *path[1:]): item for path, item in saved.items()}
         groups, state = (placeholders.section(saved, key) for key in ("param_groups", "state"))
         if not groups:
+            if state_dicts.HELD in self._root:
+                members.require_nothing_lost(origin.optimizer for origin in self._origins)
+                self._node.clear()
             return False
+        if not self._is_partial and state_dicts.HELD not in self._node:
+            members.require_all_levels((x[1] for x in saved if x[0] == state_dicts.HELD), 0)
         (self._complete_flat_groups if self._is_flat else self._complete_groups)(groups)
         matches = self._index.match(state)
         for name, items in state.items():
@@ -108,10 +113,24 @@ class _Template:
         maker = self._makers[origin := self._owners[param]]
         # If no master was saved, remove the template's, so that the load takes it from the weights.
         stale = {MASTER} if is_portable(origin.optimizer) and (MASTER,) not in items else set()
+        has_bundle = any(bundles.parse_key(path[0]) for path in items)
+
+        def is_kept(field: str, value: Any) -> bool:
+            """A field that was not saved stays, so that another algorithm's checkpoint fails."""
+            if field in stale or bundles.parse_key(field) or isinstance(value, dict | list | tuple):
+                return False
+            if (item := items.get((field,))) is None:
+                return not has_bundle
+            size = getattr(item, "size", None)
+            if not isinstance(value, Tensor) or size is None:
+                return False
+            return value.size() == size or (len(size) > 0 < len(value.size()) and not has_bundle)
+
         if self._is_flat:
             prefix = f"state.{name}."
-            for field in stale:
-                self._node.pop(prefix + field, None)
+            for field, value in self._flat_entries.get(name, {}).items():
+                if not is_kept(field, value):
+                    del self._node[prefix + field]
             lacking = {p: x for p, x in items.items() if prefix + _dotted(p) not in self._node}
             made = maker.make(key, param, lacking)
             self._node |= {prefix + _dotted(p): _get(made, p) for p in lacking if p[0] in made}
@@ -119,8 +138,8 @@ class _Template:
 
         place = int(name) if self._is_numbered else name
         # A copy, since torch's state dict shares each entry with the live state.
-        entry = {k: x for k, x in self._node["state"].get(place, {}).items() if k not in stale}
-        lacking = {path: item for path, item in items.items() if entry.get(path[0]) is None}
+        entry = {k: x for k, x in self._node["state"].get(place, {}).items() if is_kept(k, x)}
+        lacking = {path: item for path, item in items.items() if path[0] not in entry}
         self._node["state"][place] = entry | maker.make(key, param, lacking)
         if self._is_numbered:
             # DCP would put what is no tensor under the number as a string, beside the entry.
@@ -128,6 +147,16 @@ class _Template:
                 self._key("state", name, *path): (*self._root, "state", place, *path)
                 for path in items
             }
+
+    @functools.cached_property
+    def _flat_entries(self) -> dict[str, dict[str, Any]]:
+        """Each parameter's fields in a flattened template, as they were before any change."""
+        entries: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in self._node.items():
+            section, name, *path = self._split(key)
+            if section == "state":
+                entries[name][_dotted(tuple(path))] = value
+        return entries
 
     def _drop_unsaved_entries(self, saved: set[str]) -> None:
         """Drop the entries of parameters that had no gradient, so that they load as no state.
@@ -160,6 +189,8 @@ class _Template:
             self.left_over[name] = {self._key("state", name, *path) for path in items}
 
     def _split(self, key: str) -> placeholders.KeyPath:
+        if key == state_dicts.HELD:
+            return (key, "")
         return state_dicts.split_flat_key(key, self._index)
 
     def _key(self, *path: Any) -> str:
@@ -168,13 +199,24 @@ class _Template:
 
 def _required_settings(optimizer: Any) -> Iterable[str]:
     """A checkpoint that lacks one of these settings is from another algorithm."""
-    return param_groups.REQUIRED_SETTINGS if is_portable(optimizer) else optimizer.defaults
+    return (
+        param_groups.REQUIRED_SETTINGS
+        if is_portable(optimizer)
+        else getattr(optimizer, "defaults", ())
+    )
 
 
-def _names(origin: Origin, is_numbered: bool) -> dict[Tensor, list[str]]:
-    if origin.model is not None and not is_numbered:
-        return parameters.parameter_names(origin.model)
-    return {s.param: [str(s.index if is_numbered else s.name)] for s in slots(origin.optimizer)}
+def _names(origins: Sequence[Origin], is_numbered: bool) -> dict[Tensor, list[str]]:
+    optimizers, names = [origin.optimizer for origin in origins], dict[Tensor, list[str]]()
+    for model in {
+        origin.model for origin in origins if origin.model is not None and not is_numbered
+    }:
+        names |= parameters.trained_names(model, optimizers)
+    for origin in (origin for origin in origins if origin.model is None or is_numbered):
+        names |= {
+            x.param: [str(x.index if is_numbered else x.name)] for x in slots(origin.optimizer)
+        }
+    return names
 
 
 def _settings(items: placeholders.Items, live: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,6 +250,8 @@ def _find_marked(
             settings = [v for k, v in node.items() if str(k).startswith("param_groups.")]
         if origins := {marks[id(value)] for value in settings if id(value) in marks}:
             yield root, node, origins
+            held = state_dicts.HELD
+            yield from _find_marked(node.get(held), (*root, held), marks)
         else:
             for key, child in node.items():
                 yield from _find_marked(child, (*root, key), marks)
@@ -223,7 +267,7 @@ def _set_up_planner(
 ) -> None:
     completed = []
     if metadata and metadata.planner_data and self.flatten_state_dict:
-        for found in _find_marked(state_dict, (), templates.origins()):
+        for found in list(_find_marked(state_dict, (), templates.origins())):
             template = _Template(*found, is_partial=self.allow_partial_load)
             completed += [template] if template.complete(metadata) else []
     original(self, state_dict, metadata, is_coordinator)

@@ -13,43 +13,57 @@ from torch.distributed.fsdp import ShardingStrategy
 from fsdp_lowbit_state.adapters.base import Adapter, slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
-from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import attach, by_name, parameters, portable, templates, wrappers
+from fsdp_lowbit_state.further import bundles, holders
+from fsdp_lowbit_state.optimizer import attach, by_name, parameters, portable, restoring, templates
+from fsdp_lowbit_state.optimizer.routes import fsdp1_fields, members
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import rules, state_dicts
 
 
 @upstream.fsdp1_gather.patch
 def _optim_state_dict_impl(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """Let FSDP1 gather state for an optimizer that has only some of a unit's parameters.
+    """Gather the state of an optimizer, of the wrappers around it and of those inside it."""
+    if not attach.is_protected(optimizer := kwargs["optim"]):
+        return original(**kwargs)
+    levels, given = [], kwargs["optim_state_dict"]
+    for own in members.by_level(optimizer):
+        joined: dict[str, Any] = {"state": {}, "param_groups": []}
+        for member in own.values():
+            local = given if member is holders.unwrap(optimizer) else member.state_dict()
+            gathered = _gather(original, kwargs | {"optim": member, "optim_state_dict": local})
+            joined["state"] |= gathered.get("state", {})
+            joined["param_groups"] += gathered.get("param_groups", ())
+        levels.append(joined if joined["param_groups"] else {})
+    return members.join_levels(levels)
+
+
+def _gather(original: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Let FSDP1 gather state for an optimizer that has state for only some of a unit's parameters.
 
     Also give each part of a flat parameter its own scalars. FSDP1 hands out one ``step`` tensor,
     in which ``dcp.load`` would leave whichever count it read last.
     """
     optimizer, model = kwargs["optim"], kwargs["model"]
-    if not attach.is_protected(optimizer):
-        return original(**kwargs)
-    own = {slot.param for slot in slots(optimizer) if slot.param.requires_grad}
-    # Schedule-free leaves empty entries for frozen parameters, which FSDP1 takes for state.
-    frozen = {slot.index for slot in slots(optimizer) if slot.param not in own}
-    local = kwargs["optim_state_dict"]
-    state = {key: entry for key, entry in local["state"].items() if key not in frozen or entry}
+    is_full = kwargs.get("full_state_dict", True)
+    local = members.with_additions_inside(optimizer, kwargs["optim_state_dict"])
+    further = fsdp1_fields.Gather(attach.adapter_of(optimizer), model, local["state"])
+    own = {slot.param for slot in slots(optimizer)} - further.stateless
     with contextlib.ExitStack() as stack:
         for unit in _distinct(upstream.fsdp1_units(model)):
             params = set(unit.handle.flat_param._params or ())
             for param in params - own if params & own else ():
                 # FSDP1 accepts that a parameter has no state only if it is frozen.
                 stack.enter_context(replaced(param, "requires_grad", False))
-        state_dict = original(**kwargs | {"optim_state_dict": {**local, "state": state}})
-    for name, entry in state_dict.get("state", {}).items():
+        state_dict = original(**kwargs | {"optim_state_dict": {**local, "state": further.state}})
+    state = further.complete(state_dict.get("state", {}), is_full)
+    if not state_dict:  # only rank 0 may get a full state dict
+        return state_dict
+    for name, entry in state.items():
         if isinstance(entry, dict):
             scalars = {k: x.clone() for k, x in entry.items() if type(x) is Tensor and not x.dim()}
-            state_dict["state"][name] = entry | scalars
-    origin = templates.Origin(
-        wrappers.unwrap(optimizer), model, kwargs.get("full_state_dict", True)
-    )
-    templates.mark(state_dict.get("param_groups", ()), origin)
-    return state_dict
+            state[name] = entry | scalars
+    templates.mark(state_dict["param_groups"], templates.Origin(optimizer, model, is_full))
+    return state_dict | {"state": state}
 
 
 @upstream.fsdp1_scatter.patch
@@ -60,54 +74,85 @@ def _optim_state_dict_to_load_impl(
 
     FSDP1 would cut a tensor of any shape, cannot cut codes and scales, and pairs groups by order.
     """
-    if attach.is_protected(optimizer := kwargs.get("optim")):
-        group, rank0_only = kwargs.get("group"), kwargs.get("rank0_only", False)
-        with failing_together(group) if rank0_only else contextlib.nullcontext():
-            if not rank0_only or dist.get_rank(group) == 0:
-                is_full = kwargs.get("full_state_dict", True)
-                optim_state_dict = _fit_to_optimizer(optim_state_dict, model, optimizer, is_full)
-    return original(optim_state_dict, model, **kwargs)
+    if not attach.is_protected(optimizer := kwargs.get("optim")):
+        return original(optim_state_dict, model, **kwargs)
+    group, rank0_only = kwargs.get("group"), kwargs.get("rank0_only", False)
+    levels, is_full = members.by_level(optimizer), kwargs.get("full_state_dict", True)
+    parts: dict[str, Any] = {}
+    aside: dict[str, Any] = {}
+    with failing_together(group) if rank0_only else contextlib.nullcontext():
+        for level, own in enumerate(levels) if not rank0_only or dist.get_rank(group) == 0 else ():
+            saved = members.level_of(optim_state_dict, level, own.values())
+            if saved is None and level:
+                continue
+            state_dicts.check_outline(saved)
+            members.require_all_levels(saved.get(state_dicts.HELD, ()), len(levels))
+            index = _index_of(model)
+            by_name.require_same_parameters(saved, own.values(), index)
+            for key, member in own.items():
+                parts[key], aside[key] = _fit_to_optimizer(saved, model, member, index, is_full)
+    if rank0_only:
+        aside = fsdp1_fields.from_first_rank(aside, group)
+
+    local, by_key = {}, {key: member for own in levels for key, member in own.items()}
+    for key, member in ((key, by_key[key]) for key in aside):
+        own_part = original(parts.get(key, optim_state_dict), model, **kwargs | {"optim": member})
+        fsdp1_fields.put_back(attach.adapter_of(member), model, own_part["state"], aside[key])
+        local[key] = members.with_additions_outside(member, own_part)
+        if member is holders.unwrap(optimizer):
+            return local[key]
+    return {state_dicts.HELD: local}
+
+
+def _index_of(model: nn.Module) -> parameters.ParameterIndex:
+    spelling, aliases = upstream.fsdp1_names(model), parameters.parameter_names(model)
+    return parameters.ParameterIndex(
+        {p: own if parameters.is_flat(p) else own + aliases[p] for p, own in spelling.items()}
+    )
 
 
 def _fit_to_optimizer(
-    state_dict: Any, model: nn.Module, optimizer: Any, is_full: bool
-) -> dict[str, Any]:
-    state_dicts.check_outline(state_dict)
-    spelling, aliases = upstream.fsdp1_names(model), parameters.parameter_names(model)
-    index = parameters.ParameterIndex(
-        {p: own if parameters.is_flat(p) else own + aliases[p] for p, own in spelling.items()}
-    )
-    by_name.require_same_parameters(state_dict, optimizer, index)
+    state_dict: Any,
+    model: nn.Module,
+    optimizer: Any,
+    index: parameters.ParameterIndex,
+    is_full: bool,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the state dict for FSDP1 to cut, and the fields that must go past it."""
     state_dict = by_name.select(state_dict, optimizer, index)
-
     units, state = upstream.fsdp1_units(model), state_dict["state"]
-    shapes = _whole_shapes(units)
-    if not attach.is_portable(optimizer):
-        _check_shapes(state, shapes, units)
-        return state_dict
-    for keys in index.keys.values():  # the parts of a flat parameter must all have state, or none
-        if any(key in state for key in keys):
-            state |= {key: {} for key in keys if key not in state}
-    if not is_full:
-        shapes = {name: shape for name, shape in shapes.items() if state.get(name) == {}}
-    adapter = attach.adapter_of(optimizer)
-    state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
-    return _with_shared_steps(state_dict, units, adapter)
+    shapes, adapter = _whole_shapes(units), attach.adapter_of(optimizer)
+    _check_shapes(adapter, state, shapes, units)
+    if adapter.is_portable:
+        for keys in index.keys.values():  # the parts of a flat parameter all have state, or none
+            if any(key in state for key in keys):
+                state |= {key: {} for key in keys if key not in state}
+        if not is_full:
+            shapes = {name: shape for name, shape in shapes.items() if state.get(name) == {}}
+        state_dict = portable.whole_state_dict(adapter, state_dict, shapes)
+        state_dict = _with_shared_steps(state_dict, units, adapter)
+    return state_dict, fsdp1_fields.set_aside(adapter, state_dict["state"], list(units))
 
 
 def _check_shapes(
-    state: Mapping[str, Any], shapes: Mapping[str, torch.Size], units: Mapping[str, Any]
+    adapter: Adapter,
+    state: Mapping[str, Any],
+    shapes: Mapping[str, torch.Size],
+    units: Mapping[str, Any],
 ) -> None:
     for name in (name for name in state if name in shapes):
         if units[name].state.sharding_strategy == ShardingStrategy.NO_SHARD:
             continue
-        for field, value in state[name].items():
-            if isinstance(value, Tensor) and value.size() not in ((), shapes[name]):
-                raise InvalidStateError(
-                    f"Cannot load the state of parameter {name!r} (shape {list(shapes[name])}): "
-                    f"{field!r} has the shape {list(value.size())}, and FSDP1 can shard only state "
-                    "that is shaped like its parameter. Resume on the layout that saved it."
-                )
+        with rules.naming_parameter(name, shapes[name]):
+            for field, value in restoring.split_entry(adapter, state[name])[1].items():
+                allowed = ((), shapes[name]) if isinstance(value, Tensor) else ((),)
+                for tensor in filter(torch.is_tensor, upstream.tree_leaves(value)):
+                    if tensor.size() not in allowed and not bundles.parse_key(field):
+                        raise ValueError(
+                            f"{field!r} has the shape {list(tensor.size())}, and FSDP1 can shard "
+                            "only state that is shaped like its parameter. Resume on the layout "
+                            "that saved it."
+                        )
 
 
 def _whole_shapes(units: Mapping[str, Any]) -> dict[str, torch.Size]:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.optimizer import parameters, portable
 from fsdp_lowbit_state.optimizer.attach import adapter_of, is_portable
 from fsdp_lowbit_state.optimizer.routes import placeholders
@@ -54,6 +55,7 @@ def shard(
         (params[key], field, tensor.shape)
         for key in state.keys() & params.keys()
         for field, value in (state[key].items() if isinstance(state[key], Mapping) else ())
+        if not any(map(bundles.parse_key, state[key]))  # a bundle tells the placements itself
         for tensor in upstream.tree_leaves(value)
         if isinstance(tensor, Tensor) and not isinstance(tensor, DTensor)
     )

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.optimizer import attach, parameters, templates
 from fsdp_lowbit_state.schema import names
 from fsdp_lowbit_state.tensors import sharding
@@ -53,11 +54,17 @@ class EntryMaker:
 
     def make(self, name: str, param: Tensor, items: Items) -> dict[Any, Any]:
         entry: dict[Any, Any] = {}
+        has_bundle = any(bundles.parse_key(path[0]) for path in items)
         for path, item in items.items():
             if path[0] in self._unused.get(param, ()):
                 continue
+            if bundles.parse_key(path[0]):
+                own = (bundles.shard_of(param), self._shard_of_all)
+                if self._origin.is_full or bundles.is_needed(path[0], *own):
+                    entry[path[0]] = _whole(item)
+                continue
             is_shaped = isinstance(item, TensorStorageMetadata) and len(item.size) > 0
-            value = self._tensor(name, param, path, item) if is_shaped else _whole(item)
+            value = self._tensor(name, param, path, item, has_bundle) if is_shaped else _whole(item)
             upstream.set_element(entry, path, value)
         return entry
 
@@ -67,7 +74,13 @@ class EntryMaker:
         units = {} if model is None else parameters.fsdp1_units(model)
         return {names.without_inner_wrappers(name): unit.state for name, unit in units.items()}
 
-    def _tensor(self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata) -> Any:
+    @functools.cached_property
+    def _shard_of_all(self) -> str:
+        return bundles.shard_of_all(slot.param for slot in slots(self._origin.optimizer))
+
+    def _tensor(
+        self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata, has_bundle: bool
+    ) -> Any:
         dtype = item.properties.dtype
         if self._is_portable and dtype.is_floating_point:
             dtype = torch.promote_types(dtype, torch.float32)  # torchao's moments may claim bf16
@@ -78,7 +91,8 @@ class EntryMaker:
         if isinstance(like, DTensor):
             shard = torch.empty(like.to_local().shape, dtype=dtype, device="cpu")
             return sharding.sharded_like(like, shard)
-        if like is None and isinstance(param, DTensor) and len(item.chunks) > 1:
+        # With a bundle, the tensor is read whole, and the load then cuts it.
+        if like is None and isinstance(param, DTensor) and len(item.chunks) > 1 and not has_bundle:
             raise InvalidStateError(
                 f"{path[0]!r} of parameter {name!r} was saved in shards, with the shape "
                 f"{list(item.size)}, and the optimizer has no state that shows how to shard it. "
@@ -96,7 +110,9 @@ class EntryMaker:
 
 def sharding_example(optimizer: Any, param: Any, path: KeyPath, shape: torch.Size) -> Tensor | None:
     """Find a live tensor that shows how to shard a saved one: the same field, or the parameter."""
-    live = optimizer.state.get(param, {})
+    if path and bundles.parse_key(path[0]):
+        return None
+    live = getattr(optimizer, "state", {}).get(param, {})
     for key in path:
         if isinstance(live, list | tuple):
             live = dict(enumerate(live))

@@ -19,11 +19,13 @@ from fsdp_lowbit_state.storage.protocol import Storage, read_bytes
 from fsdp_lowbit_state.tensors.layout import Flat, Grid, Layout, Shape
 
 NAME = "manifest.json"
-VERSION = 2  # a checkpoint whose replicas are all equal is written as version 1
+VERSION = 3  # a checkpoint is written in the lowest version that can hold it
 MAX_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
 MODEL = "model"  # the section of the weights. See `optimizer_section` for the other sections.
 NO_SHAPE = (0,)  # marks a converted parameter whose source had neither its state nor its shape
+# How the keys of a bundle's arrays start. The ranks' versions of a shard's bundle are meant to differ.
+BUNDLE, SHARD_BUNDLE = "bundle/", "shard_bundle/"
 CONVERTED = "converted from "  # how the topology of a converted checkpoint starts
 
 # Only these names are ever opened or deleted, so a manifest cannot point outside its folder.
@@ -91,7 +93,8 @@ class Manifest:
 
     def with_several_versions(self) -> set[str]:
         """The keys for which the first replica's value cannot stand in for the other replicas'."""
-        return {key for key, difference in self.differing.items() if difference != "idle"}
+        keys = (key for key, difference in self.differing.items() if difference != "idle")
+        return {key for key in keys if not key.startswith(SHARD_BUNDLE)}
 
     def owner(self, info: TensorInfo, piece: int) -> int:
         """The rank that wrote a piece of a tensor."""
@@ -104,6 +107,11 @@ class Manifest:
 
 def full_name(section: str, name: str) -> str:
     return f"{section}/{name}"
+
+
+def is_bundle(key: str) -> bool:
+    """Whether the key of an object is that of an array in a bundle."""
+    return key.startswith((BUNDLE, SHARD_BUNDLE))
 
 
 def to_ranges(ranks: Iterable[int]) -> RankRanges:
@@ -173,8 +181,9 @@ def read(storage: Storage) -> Manifest:
 
 
 def dumps(manifest: Manifest) -> bytes:
+    version = 3 if any(map(is_bundle, manifest.objects)) else 2 if manifest.differing else 1
     document = {
-        "version": VERSION if manifest.differing else 1,
+        "version": version,
         "committed_ns": manifest.committed_ns,
         "versions": manifest.versions,
         "world_size": manifest.world_size,
@@ -191,7 +200,7 @@ def dumps(manifest: Manifest) -> bytes:
     }
     if manifest.diverged:
         document["diverged"] = manifest.diverged
-    if manifest.differing:
+    if version > 1:
         document |= {"differing": manifest.differing, "group_ranks": manifest.group_ranks}
     text = json.dumps(document, allow_nan=False, separators=(",", ":"), default=_range_to_json)
     return signed(b'",' + text.encode().removeprefix(b"{"))

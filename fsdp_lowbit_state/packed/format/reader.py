@@ -97,10 +97,13 @@ class Checkpoint:
 
     def object(self, key: str, rank: int | None = None) -> Any:
         """Read an object, by default from the first rank that had ``key``."""
+        with reading((file := self.file_with(key, rank)).path):
+            return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
+
+    def file_with(self, key: str, rank: int | None = None) -> DataFile:
         for file in self.files(self.manifest.objects[key] if rank is None else rank, key):
             if key in file.arrays:
-                with reading(file.path):
-                    return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
+                return file
         raise self._error(f"has a gap: no file has {key!r}")
 
     def records(self, rank: int, purpose: str) -> dict[tuple[str, str], StoredRecord]:

@@ -11,7 +11,7 @@ from fsdp_lowbit_state.optimizer import parameters, restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import inventory, optimizers, shards
+from fsdp_lowbit_state.packed.live import further, inventory, optimizers, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.schema import names, param_groups, rules
 from fsdp_lowbit_state.tensors import layout
@@ -60,6 +60,7 @@ class LoadPlan:
         items = list(optimizers.optimizer_shards(adapters, args.inventory))
         for item in items:
             self._match_by_order(item, adapters.index(item.adapter))
+        self.further = further.FurtherPlan(checkpoint, args.optimizers, adapters, args.rank)
         self.states = [(item, *self._match_state(item)) for item in items]
         self.settings = self._match_settings(adapters, items)
         self.objects: dict[str, dict[str, Any]] = {kind: {} for kind in args.objects}
@@ -158,10 +159,14 @@ class LoadPlan:
                         f"the saved state is of another algorithm, {group.algorithm!r}. Build the "
                         "optimizer that saved it, or pass no optimizer to load only the weights."
                     )
-            for record in (record for record in found if record.fields):
-                rules.enforce(adapter.check_saved_state(slot, record.scalars, record.dtypes))
+            for record in found:
+                if dtypes := further.own_part(adapter, record.dtypes):
+                    scalars = further.own_part(adapter, record.scalars)
+                    rules.enforce(adapter.check_saved_state(slot, scalars, dtypes))
             rules.enforce(rules.check_joined_parts(adapter.algorithm, (x.fields for x in found)))
-        return selections, reader.leading_record(*sources)
+            leading = reader.leading_record(*sources)
+            self.further.match(item, self._saved_names_of(section, shard), leading)
+        return selections, leading
 
     def _match_settings(
         self, adapters: Sequence[Adapter], items: Sequence[optimizers.OptimizerShard]

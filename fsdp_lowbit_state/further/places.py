@@ -1,0 +1,148 @@
+"""Finds further state wherever an optimizer keeps it, and puts it back there.
+
+A parameter's fields are usually in ``optimizer.state``. Any other dict whose keys are parameters is
+a table: its values become fields too, under names such as ``"attribute:slow_weights:"``.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from fsdp_lowbit_state.compat import upstream
+from fsdp_lowbit_state.further import classes
+from fsdp_lowbit_state.further.encoding import Scope
+from fsdp_lowbit_state.schema.param_groups import is_table
+
+WHOLE_ENTRY = "state::"  # the only field of an entry that is not a dict of names
+_IN_A_TABLE = re.compile(r"(state|group|attribute):([^:]*):(.*)", re.DOTALL)
+_TORCH_ATTRIBUTES = ("state", "param_groups", "defaults", "step")
+
+
+def is_optimizer(value: Any) -> bool:
+    """Some wrappers do not derive from torch's class."""
+    return not isinstance(value, type) and all(
+        inspect.getattr_static(value, name, None) is not None
+        for name in ("param_groups", "step", "state_dict")
+    )
+
+
+class Places:
+    """Where one optimizer keeps its further state.
+
+    Args:
+        state: The optimizer's ``state``, or None if it only passes on another optimizer's.
+        is_further: Whether a key in a parameter's entry is unknown to the adapter.
+    """
+
+    def __init__(self, scope: Scope, state: Any, is_further: Callable[[Any], bool]) -> None:
+        self._scope, self._optimizer = scope, scope.optimizer
+        self._state, self._is_further = state, is_further
+
+    def fields(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        if self._state is None:
+            return {}
+        entry = self._state.get(param, {})
+        if _has_names(entry):
+            fields = {key: value for key, value in entry.items() if self._is_further(key)}
+        else:
+            fields = {WHOLE_ENTRY: entry}
+        for prefix, table in self._tables(group):
+            if param in table:
+                own = table[param] if _has_names(table[param]) and table[param] else None
+                fields |= {prefix + k: x for k, x in (own or {"": table[param]}).items()}
+        return fields
+
+    def clear(self, param: Tensor, group: dict[str, Any]) -> None:
+        if self._state is None:
+            return
+        if _has_names(entry := self._state.get(param, {})):
+            for key in list(filter(self._is_further, entry)):
+                del entry[key]
+        if not (entry and _has_names(entry)):
+            self._state.pop(param, None)
+        for _, table in self._tables(group):
+            table.pop(param, None)
+
+    def add(self, param: Tensor, group: dict[str, Any], name: str, value: Any) -> None:
+        table, field = self._state, name
+        if found := _IN_A_TABLE.fullmatch(name):
+            place, key, field = found.groups()
+            if place != "state":
+                holder = group if place == "group" else vars(self._optimizer)
+                if not isinstance(holder.get(key), dict):
+                    holder[key] = {}
+                table = holder[key]
+        if field:
+            table.setdefault(param, {})[field] = value
+        else:
+            table[param] = value
+
+    def _tables(self, group: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
+        yield from self._attribute_tables
+        for key, value in group.items() if self._scope.owners else ():
+            if isinstance(value, dict) and isinstance(next(iter(value), None), Tensor):
+                yield f"group:{key}:", value
+
+    @functools.cached_property
+    def _attribute_tables(self) -> list[tuple[str, dict[Any, Any]]]:
+        return [(f"attribute:{k}:", x) for k, x in self._attributes.items() if self._is_ours(x)]
+
+    def _is_ours(self, value: Any) -> bool:
+        """Whether ``value`` is a table of this optimizer's parameters, which `fields` covers."""
+        references = self._scope.references
+        return (
+            self._state is not None and is_table(value) and all(id(x) in references for x in value)
+        )
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Any]:
+        found = {}
+        for name, value in classes.state_attributes(self._optimizer, self._scope.owners).items():
+            if name in _TORCH_ATTRIBUTES or name.startswith("_optimizer_"):
+                continue
+            leaves = upstream.tree_leaves(value)
+            only_refers = leaves and all(id(leaf) in self._scope.references for leaf in leaves)
+            if not (only_refers or any(map(is_optimizer, leaves))):
+                found[name] = value
+        return found
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that hold state. A table is shown empty, as on a rank with no entry."""
+        return {name: {} if self._is_ours(x) else x for name, x in self._attributes.items()}
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        if not (type(value) is dict and not value and is_table(vars(self._optimizer).get(name))):
+            vars(self._optimizer)[name] = value
+
+    def other_keys(self) -> dict[Any, Any]:
+        """What ``optimizer.state`` has under keys that are not parameters."""
+        items = (self._state or {}).items()
+        return {key: value for key, value in items if not isinstance(key, Tensor)}
+
+    def set_other_keys(self, values: dict[Any, Any]) -> None:
+        for key in self.other_keys():
+            del self._state[key]
+        if values:
+            self._state.update(values)
+
+    def hidden_schedulers(self) -> list[LRScheduler]:
+        """The schedulers that only gradient hooks know of, as in Trainer's layer-wise optimizers."""
+        found = {}
+        for param in self._scope.params:
+            for hook in filter(
+                inspect.isfunction, (param._post_accumulate_grad_hooks or {}).values()
+            ):
+                for value in inspect.getclosurevars(hook).nonlocals.values():
+                    value = value.get(param) if isinstance(value, dict) else value
+                    if isinstance(value, LRScheduler) and value.optimizer is self._optimizer:
+                        found[id(value)] = value
+        return list(found.values())
+
+
+def _has_names(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(type(key) is str for key in entry)

@@ -1,0 +1,88 @@
+"""Adds to an optimizer's own state dict the state that it leaves out.
+
+That is the state of the optimizers inside it, as in SAM and Trainer's layer-wise optimizers, or its
+own state, if it never calls torch's method. It goes under the key `HELD`.
+
+An optimizer's own methods may go through its fields, and would fail on a bundle. So where there are
+bundles, those methods run on a view of the live state, as they do for a packed checkpoint.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import bundles, holders
+from fsdp_lowbit_state.optimizer import additions, attach, restoring
+from fsdp_lowbit_state.schema import state_dicts
+from fsdp_lowbit_state.schema.state_dicts import HELD
+
+_DEEPER = "additions_by_path"  # what the optimizer's own method adds to its entries and groups
+
+
+def state_dict(optimizer: Any, own_method: Callable[[], Any]) -> Any:
+    if _may_hide_bundles(optimizer):
+        usual = attach.get_state(optimizer)
+        if _has_bundles(usual) and additions.keeps_structure(optimizer):
+            found = additions.find(optimizer)
+            deeper = [(path, value) for path, value in found if len(path) > 1]
+            on_top = {path[0]: value for path, value in found if len(path) == 1}
+            return usual | on_top | ({_DEEPER: tuple(deeper)} if deeper else {})
+    with attach.noting_calls() as reached:
+        own = own_method()
+    if holders.is_zero(optimizer) or not isinstance(own, Mapping):
+        return own
+    left_out = {
+        str(index): attach.get_state(member)
+        for index, member in enumerate(holders.members(optimizer))
+        if id(member) not in reached and attach.is_stateful(member)
+    }
+    return {**own, HELD: left_out} if left_out else own
+
+
+def load_state_dict(optimizer: Any, own_method: Callable[[Any], None], state_dict: Any) -> None:
+    """The state dict may also have `HELD` alone, as FSDP1's routes make it."""
+    if _may_hide_bundles(optimizer) and _has_bundles(state_dict) and HELD not in state_dict:
+        attach.set_state(optimizer, state_dict)
+        added = state_dict.keys() - {*restoring.USUAL_KEYS, _DEEPER}
+        found = [((key,), state_dict[key]) for key in added]
+        return additions.replay(optimizer, [*found, *state_dict.get(_DEEPER, ())])
+    members, name, held = holders.members(optimizer), type(optimizer).__name__, {}
+    if isinstance(state_dict, Mapping) and HELD in state_dict:
+        state_dict = dict(state_dict)
+        held = {key: own for key, own in state_dict.pop(HELD).items() if own}
+    if unknown := held.keys() - set(map(str, range(len(members)))):
+        raise InvalidStateError(
+            f"The state dict has state for {len(unknown)} optimizers that {name} does not hold. "
+            "Build the optimizer as it was saved."
+        )
+    if state_dict or not held:
+        not_held = (x for index, x in enumerate(members[:-1]) if str(index) not in held)
+        inner = [member for member in not_held if not holders.held_by(member)]
+        if inner and not attach.has_own_methods(optimizer):
+            raise InvalidStateError(
+                f"The state dict lacks the state of the optimizers inside {name}, which would "
+                "silently start afresh. Was it saved without this package? Then load only the "
+                "weights of that checkpoint."
+            )
+        with attach.noting_calls() as reached:
+            own_method(state_dict)
+        # ZeroRedundancyOptimizer copies the saved entries straight into its inner optimizer.
+        for member in (member for member in inner if id(member) not in reached):
+            attach.set_state(member, Optimizer.state_dict(member))
+    for key, own in held.items():
+        attach.set_state(members[int(key)], own)
+
+
+def _may_hide_bundles(optimizer: Any) -> bool:
+    is_alone = not (holders.held_by(optimizer) or additions.is_viewed(optimizer))
+    return is_alone and not attach.is_portable(optimizer)
+
+
+def _has_bundles(state_dict: Any) -> bool:
+    is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
+    entries = (
+        (x for x in state_dict["state"].values() if isinstance(x, Mapping)) if is_usual else ()
+    )
+    return any(bundles.parse_key(key) for entry in entries for key in entry)
