@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from fsdp_lowbit_state.formats.newest import latest
     from fsdp_lowbit_state.integrations.switch import disable, enable
     from fsdp_lowbit_state.optimizer.checkpointable import make_fsdp_checkpointable
-    from fsdp_lowbit_state.packed.api import async_save, load, save
+    from fsdp_lowbit_state.packed.api import async_save, save
     from fsdp_lowbit_state.packed.dcp_reader import PackedReader
     from fsdp_lowbit_state.packed.loading import LoadReport
+    from fsdp_lowbit_state.resuming.api import load
 
 __version__ = "0.4.0"
 __all__ = [
@@ -46,7 +47,8 @@ _MODULES = {
     "optimizer.checkpointable": ("make_fsdp_checkpointable",),
     "formats.newest": ("latest",),
     "integrations.switch": ("disable", "enable"),
-    "packed.api": ("async_save", "load", "save"),
+    "packed.api": ("async_save", "save"),
+    "resuming.api": ("load",),
     "packed.loading": ("LoadReport",),
     "packed.dcp_reader": ("PackedReader",),
 }

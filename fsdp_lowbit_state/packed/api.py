@@ -1,4 +1,4 @@
-"""`save`, `async_save` and `load`."""
+"""`save` and `async_save`, and the load on which the public `load` is built."""
 
 import concurrent.futures
 import contextlib
@@ -16,7 +16,8 @@ from fsdp_lowbit_state.packed import saving
 from fsdp_lowbit_state.packed.background import default_saver
 from fsdp_lowbit_state.packed.group import CheckpointGroup, RankFailed, group_of
 from fsdp_lowbit_state.packed.live.arguments import Arguments
-from fsdp_lowbit_state.packed.loading import Loader, LoadReport
+from fsdp_lowbit_state.packed.live.changes import STRICT, Options
+from fsdp_lowbit_state.packed.loading import Loader, LoadReport, Opener, open_packed
 from fsdp_lowbit_state.runtime.interruptions import gc_paused, signals_deferred
 from fsdp_lowbit_state.storage.files import PathLike
 from fsdp_lowbit_state.storage.local import open_storage
@@ -105,19 +106,13 @@ def load(
     per_rank: Mapping[str, Any] | None = None,
     weights: Weights = "all",
     process_group: dist.ProcessGroup | None = None,
+    options: Options = STRICT,
+    open_checkpoint: Opener = open_packed,
 ) -> LoadReport:
-    """Load a packed checkpoint in place, whatever layout saved it, and verify the checksums.
-
-    Collective, with the arguments of `save`. Objects in ``extra`` and ``per_rank`` that have a
-    ``load_state_dict`` are loaded in place, and all other saved values are in the report.
-
-    Raises:
-        LowBitStateError: On every rank, if any fails. Its text and its ``touched`` attribute say
-            whether anything has been overwritten.
-    """
+    """`fsdp_lowbit_state.load`, which by default is strict and reads only packed checkpoints."""
     group = _begin(path, process_group)
     args = functools.partial(Arguments, model, optimizer, extra, per_rank, weights, group.ranks)
-    loader = Loader(path, args)
+    loader = Loader(path, args, options, open_checkpoint)
     try:
         with _error_context("load", path):
             group.join()

@@ -13,16 +13,25 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from fsdp_lowbit_state.errors import CheckpointError, InvalidStateError
+from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed.format import reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.group import CheckpointGroup
-from fsdp_lowbit_state.packed.live import filling, matching, optimizers, replicas
+from fsdp_lowbit_state.packed.live import filling, matching, optimizers, replicas, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
+from fsdp_lowbit_state.packed.live.changes import STRICT, Changes, Key, Options
 from fsdp_lowbit_state.runtime import devices
 from fsdp_lowbit_state.schema import param_groups
 from fsdp_lowbit_state.storage import files, local
+from fsdp_lowbit_state.tensors.layout import Shape
 from fsdp_lowbit_state.tensors.moments import PlainMoment
+
+# Opens a path, given whether the load needs the optimizers' state.
+Opener = Callable[[files.PathLike, bool], reader.Checkpoint]
+
+
+def open_packed(path: files.PathLike, needs_state: bool) -> reader.Checkpoint:
+    return reader.Checkpoint(local.open_storage(path))
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,12 +41,16 @@ class LoadReport:
     Attributes:
         exact: The tensors that have exactly the saved values.
         requantized: The converted tensors, each with its largest relative error in any shard.
+        missing: What the checkpoint lacks. A weight has kept its values, and state starts fresh.
+        unexpected: The saved tensors that were left out.
+        resized: The saved shape and the current shape of each tensor whose shape has changed.
         from_first_replica: The tensors and ``extra`` values that differed between the ranks that
             saved them, if the layout has changed. Every rank now has the first replica's value.
         low_bit_fraction: The share of the optimizers' elements that are now stored as codes.
         extra: The saved ``extra`` values that were not loaded in place.
         per_rank: This rank's saved ``per_rank`` values that were not loaded in place.
-        skipped: The keys of ``per_rank``, if they were saved on another number of ranks.
+        skipped: The keys of ``per_rank``, if they were saved on another number of ranks. In
+            other formats, the keys of the ``extra`` values that are too large, or need code.
         world_size: The number of ranks that saved the checkpoint.
         topology: How the saving job had sharded the model, for people to read.
         versions: The version of each library in the saving job.
@@ -45,6 +58,9 @@ class LoadReport:
 
     exact: tuple[str, ...]
     requantized: dict[str, float]
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    resized: dict[str, tuple[Shape, Shape]]
     from_first_replica: tuple[str, ...]
     low_bit_fraction: float
     extra: dict[str, Any]
@@ -59,9 +75,12 @@ class LoadReport:
         count = len(self.from_first_replica)
         replaced = f", {count} from the first replica" if count else ""
         skipped = f", skipped {list(self.skipped)}" if self.skipped else ""
+        counts = {key: len(getattr(self, key)) for key in ("missing", "unexpected", "resized")}
+        changed = "".join(f", {count} {key}" for key, count in counts.items() if count)
         return (
             f"LoadReport({len(self.exact)} exact, {len(self.requantized)} requantized{worst}"
-            f"{replaced}, {self.low_bit_fraction:.1%} of the optimizer state low-bit{skipped})"
+            f"{changed}{replaced}, {self.low_bit_fraction:.1%} of the optimizer state low-bit"
+            f"{skipped})"
         )
 
 
@@ -72,7 +91,8 @@ class PlanSummary(NamedTuple):
     matched: numpy.ndarray  # one bit for each saved tensor
     loads_weights: bool
     loads_state: bool
-    has_own_versions: bool
+    unmatched_versions: set[Key] | None
+    changes: Changes
 
 
 class Loader:
@@ -82,11 +102,18 @@ class Loader:
         get_args: Is called in the first step, so that its error reaches every rank.
     """
 
-    def __init__(self, path: files.PathLike, get_args: Callable[[], Arguments]) -> None:
+    def __init__(
+        self,
+        path: files.PathLike,
+        get_args: Callable[[], Arguments],
+        options: Options = STRICT,
+        open_checkpoint: Opener = open_packed,
+    ) -> None:
         self._path, self._get_args, self.has_touched = path, get_args, False
+        self._options, self._open = options, open_checkpoint
 
     def run(self, group: CheckpointGroup) -> LoadReport:
-        has_own_versions = group.agree(self.plan, self.check)
+        has_own_versions, self._changes = group.agree(self.plan, self.check)
         if self._saved.differing and not has_own_versions:
             group.agree(self._plan_for_another_layout)
         self.has_touched = True
@@ -95,23 +122,31 @@ class Loader:
 
     def plan(self) -> PlanSummary:
         self._args = args = self._get_args()
-        self._checkpoint = reader.Checkpoint(local.open_storage(self._path))
+        self._options.check()
+        self._checkpoint = self._open(self._path, bool(args.optimizers))
         self._saved = saved = self._checkpoint.manifest
         self._keys = [(section, name) for section, own in saved.sections.items() for name in own]
         self._adapters = optimizers.adapters_of(args.optimizers)
         for adapter in self._adapters:
             optimizers.require_no_load_pre_hooks(adapter.optimizer)
         own_versions = saved.world_size == args.world_size
-        self._plan = plan = matching.LoadPlan(self._checkpoint, args, self._adapters, own_versions)
+        self._plan = plan = matching.LoadPlan(
+            self._checkpoint, args, self._adapters, own_versions, self._options
+        )
         matched = numpy.packbits(numpy.array([key in plan.matched for key in self._keys], bool))
         loads = (bool(plan.weights), bool(self._adapters))
-        return PlanSummary(saved.committed_ns, matched, *loads, plan.has_own_versions())
+        return PlanSummary(
+            saved.committed_ns, matched, *loads, plan.unmatched_versions(), plan.changes
+        )
 
-    def check(self, plans: Sequence[PlanSummary]) -> bool:
-        """Fail on saved tensors that no rank loads, unless their whole section was skipped.
+    def check(self, plans: Sequence[PlanSummary]) -> tuple[bool, Changes]:
+        """Join the ranks' differences from the checkpoint. A strict load fails on any.
+
+        A saved tensor that no rank loads is unexpected, unless its whole section was skipped.
 
         Returns:
-            Whether every rank has found its own version of the values that differed between ranks.
+            Whether every rank has found its own version of the values that differed between ranks,
+            and the differences.
         """
         if len({plan.committed_ns for plan in plans}) > 1:
             raise CheckpointError("The ranks opened different checkpoints. Pass the same path.")
@@ -119,27 +154,29 @@ class Loader:
         loads_weights = any(plan.loads_weights for plan in plans)
         loads_state = any(plan.loads_state for plan in plans)
         select = self._checkpoint.select_first_element
-        lost = [
+        changes = Changes.union(plan.changes for plan in plans)
+        changes.unexpected |= {
             (section, name)
             for (section, name), matched in zip(self._keys, is_matched, strict=False)
             if not matched and (loads_weights if section == MODEL else loads_state)
             if section == MODEL or reader.leading_record(select(section, name))
-        ]
-        if lost:
-            raise InvalidStateError(
-                f"No rank has a place for {len(lost)} of the saved tensors, such as {lost[0][1]!r} "
-                f"of the {lost[0][0]!r}. Pass every part of the model, and every optimizer and "
-                "parameter group, that the save was given."
-            )
-        return all(plan.has_own_versions for plan in plans)
+        }
+        if changes and self._options.strict:
+            raise changes.strict_error()
+        if changes.missing and changes.unexpected and not is_matched.any():
+            raise changes.nothing_fits_error()
+        unmatched = [plan.unmatched_versions for plan in plans]
+        return all(keys is not None and keys <= changes.unexpected for keys in unmatched), changes
 
     def _plan_for_another_layout(self) -> None:
         args, checkpoint = self._args, self._checkpoint
-        self._plan = matching.LoadPlan(checkpoint, args, self._adapters, own_versions=False)
+        self._plan = matching.LoadPlan(checkpoint, args, self._adapters, False, self._options)
         if self._plan.weights:
             # The ranks share the comparison, so that each saved file is opened once.
             saved_ranks = range(args.rank, self._saved.world_size, args.world_size)
-            replicas.require_close_weights(checkpoint, self._saved.sections[MODEL], saved_ranks)
+            unexpected = self._changes.unexpected
+            names = [x for x in self._saved.sections.get(MODEL, ()) if (MODEL, x) not in unexpected]
+            replicas.require_close_weights(checkpoint, names, saved_ranks)
 
     @torch.no_grad()
     def _load(self) -> None:
@@ -165,22 +202,33 @@ class Loader:
     def _fill_tensors(self) -> None:
         """Allocate the optimizers' state, and then fill that state and the weights."""
         fills, self._low_bit_elements, self._state_elements = [], 0, 0
+
+        def add(section: str, shard: shards.Shard, fill: filling.Fill) -> None:
+            if (section, shard) in self._plan.partial:
+                fills.append(filling.extended(fill, shard.tensor))
+            elif fill.selections:
+                fills.append(fill)
+
         for shard, selections in self._plan.weights.items():
             if selections:
                 target, field = PlainMoment(shard.tensor), records.VALUES
                 dtype = selections[0].stored[0].record.dtypes[field]
-                fills.append(filling.Fill(target, selections, field, dtype))
-        for (_, adapter, slot, _), selections, record in self._plan.states:
+                add(MODEL, shard, filling.Fill(target, selections, field, dtype))
+        for (section, adapter, slot, shard), selections, record in self._plan.states:
             if record is None:
                 adapter.reset_state(slot)
                 continue
             for name, moment in adapter.prepare_load(slot, record.scalars, record.dtypes).items():
                 kind = adapter.algorithm.kind(name)
-                fills.append(filling.Fill(moment, selections, name, record.dtypes[name], kind))
+                add(
+                    section,
+                    shard,
+                    filling.Fill(moment, selections, name, record.dtypes[name], kind),
+                )
                 self._state_elements += moment.shape.numel()
                 self._low_bit_elements += moment.shape.numel() if moment.is_low_bit else 0
         devices.synchronize(shard.tensor for shard in self._args.inventory.shards.values())
-        self._errors = filling.fill_all([fill for fill in fills if fill.selections])
+        self._errors = filling.fill_all(fills)
 
     def _report(self, group: CheckpointGroup, has_own_versions: bool) -> LoadReport:
         own_errors = [self._errors.get(key, -1.0) for key in self._keys]  # -1 if not loaded
@@ -195,10 +243,16 @@ class Loader:
             for key in (() if has_own_versions else saved.with_several_versions())
             if errors.get(key, 0) >= 0 and (self._plan.weights or not key.startswith("module/"))
         }
+        changes = self._changes
+        shown = dict(zip(names, map(changes.full_name, self._keys), strict=True))
+        inexact = replaced | {full_name(*key) for key in changes.resized}
         return LoadReport(
-            exact=tuple(key for key, error in errors.items() if error == 0 and key not in replaced),
-            requantized={key: error for key, error in errors.items() if error > 0},
-            from_first_replica=tuple(sorted(replaced)),
+            exact=tuple(shown[x] for x, error in errors.items() if error == 0 and x not in inexact),
+            requantized={shown[key]: error for key, error in errors.items() if error > 0},
+            missing=changes.missing_names(),
+            unexpected=changes.unexpected_names(),
+            resized=changes.resized_by_name(),
+            from_first_replica=tuple(sorted(shown.get(key, key) for key in replaced)),
             low_bit_fraction=int(counts[0]) / max(int(counts[1]), 1),
             extra=self._plan.objects["extra"],
             per_rank=self._plan.objects["per_rank"],
@@ -217,5 +271,13 @@ class Loader:
                 f"ranks saved them and there are {self._args.world_size} now. They are unchanged.",
                 stacklevel=1,
             )
+        if self._changes.conflicts:
+            warnings.warn(
+                "The parameter groups have changed, so that no saved value fits some of their "
+                'settings. Those keep their current values. settings="current" keeps them all.',
+                stacklevel=1,
+            )
+        for doubt in () if self._options.strict else sorted(self._changes.doubts):
+            warnings.warn(doubt, stacklevel=1)
         if report.from_first_replica:
             replicas.warn_of_first_replica(report.from_first_replica)

@@ -34,6 +34,42 @@ def unwrappings(names: Collection[str]) -> Iterator[dict[str, str]]:
         forms = {name: form.removeprefix(prefix) for name, form in forms.items()}
 
 
+def renamed(names: Collection[str], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """Replace prefixes, all at once, and return the new form of each name that changes.
+
+    A prefix is whole dotted components, and the longest one wins. The empty prefix is the root.
+
+    Raises:
+        ValueError: A prefix matches no name, or two names would become equal.
+    """
+    rules = sorted(
+        ((_dotted(old), _dotted(new)) for old, new in prefixes.items()), key=lambda x: len(x[0])
+    )
+    changed: dict[str, str] = {}
+    for old, new in rules:
+        found = {x: new + f"{x}."[len(old) :] for x in names if f"{x}.".startswith(old)}
+        if not found:  # the prefix may be meant without the wrappers, which stay
+            for name in (name for name in names if f"{_bare(name)}.".startswith(old)):
+                outer = without_inner_wrappers(name).removesuffix(_bare(name))
+                found[name] = outer + new + f"{_bare(name)}."[len(old) :]
+        if not found:
+            roots = sorted({_bare(name).partition(".")[0] for name in names})
+            raise ValueError(
+                f"no saved name starts with {old[:-1]!r}. A prefix is whole dotted components, "
+                f"and the saved names start with {roots[:10]}"
+            )
+        changed |= {name: form[:-1] for name, form in found.items()}
+
+    owners: dict[str, str] = {}
+    for name in sorted(names):
+        if (other := owners.setdefault(new := changed.get(name, name), name)) != name:
+            raise ValueError(
+                f"{other!r} and {name!r} would both be called {new!r}. To leave one of them out, "
+                "rename it to a name that the model lacks, and pass strict=False"
+            )
+    return {name: new for name, new in changed.items() if new != name}
+
+
 class NameIndex:
     """One model's names, among which the names of another model can be looked up.
 
@@ -74,6 +110,10 @@ class NameIndex:
     @functools.cached_property
     def _lookups(self) -> list[dict[str, str]]:
         return _lookups(self._spellings)
+
+
+def _dotted(prefix: str) -> str:
+    return f"{prefix.strip('.')}.".lstrip(".")
 
 
 def _bare(name: str) -> str:

@@ -112,7 +112,9 @@ def from_portable(
 
 
 def regroup(
-    live: Sequence[Mapping[str, Any]], sources: Sequence[Sequence[Mapping[str, Any]]]
+    live: Sequence[Mapping[str, Any]],
+    sources: Sequence[Sequence[Mapping[str, Any]]],
+    strict: bool = True,
 ) -> list[dict[str, Any]]:
     """Choose saved settings for each live group, where the groups need not be the saved ones.
 
@@ -121,6 +123,7 @@ def regroup(
     Args:
         sources: For each live group, the saved groups that its parameters were in. One saved
             group must be the same object throughout. A group without any keeps its own settings.
+        strict: If False, a group keeps its own value wherever no saved value is right.
 
     Raises:
         InvalidStateError: No settings are right for some group.
@@ -129,19 +132,20 @@ def regroup(
     chosen = []
     for index, (group, own) in enumerate(zip(live, distinct, strict=True)):
         saved = list(own.values()) or [group]
-        if keys := _differing(saved):
+        if (keys := _differing(saved)) and strict:
             raise InvalidStateError(
                 f"Cannot load parameter group {index}: its parameters were saved with different "
                 f"settings for {keys}. Build the optimizer with the groups that it was saved with."
             )
         parts = [x for x, other in zip(live, distinct, strict=True) if own.keys() & other.keys()]
-        kept = _differing(parts)
-        if rates := [key for key in kept if key in _RATES]:
+        kept = _differing(parts) + keys
+        if (rates := [key for key in kept if key in _RATES]) and strict:
             raise InvalidStateError(
                 f"Cannot load parameter group {index}: it was saved as part of a larger group, "
                 f"whose parts now differ in {rates}, so the saved rate cannot fit them all. Give "
                 "them the same rate for the load, and change it afterwards."
             )
+        kept += _RATES if rates else ()  # a rate and its initial value belong together
         settings = {key: value for key, value in saved[0].items() if key not in kept}
         settings |= {key: group[key] for key in kept if key in group}
         chosen.append({key: value for key, value in settings.items() if key not in _MEMBERS})

@@ -303,7 +303,9 @@ def test_the_optimizer_s_hooks_run_or_are_refused(tmp_path):
 def test_one_saved_weight_does_not_fill_two(tmp_path):
     save(tmp_path, nn.ModuleDict({"fc": nn.Linear(2, 2)}))
     parts = {"fc": nn.Linear(2, 2), "module": nn.ModuleDict({"fc": nn.Linear(2, 2)})}
-    with pytest.raises(InvalidStateError, match=r"has no 'module\.fc\.weight'.*not touched"):
+    with pytest.raises(
+        InvalidStateError, match=r"Missing: .*'model/module\.fc\.weight'.*not touched"
+    ):
         load(tmp_path, nn.ModuleDict(parts))
 
 

@@ -359,7 +359,7 @@ def test_some_of_the_weights(tmp_path):
     assert "model/frozen.gain" not in load(tmp_path, run.model, weights="trainable").exact
     save(tmp_path, run.model, run.optimizer, weights="trainable")
     new = Run(Setup("ao.AdamW8bit"), seed=1)
-    with pytest.raises(InvalidStateError, match=r"no 'frozen\.gain' in the model"):
+    with pytest.raises(InvalidStateError, match=r"Missing: .*'model/frozen\.gain'.* weights= arg"):
         load(tmp_path, new.model, new.optimizer)
     before = new.weights()
     load(tmp_path, new.model, new.optimizer, weights="none")
@@ -468,10 +468,13 @@ def _shortened(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (_resized, r"'odd\.gain' was saved with the shape \[1, 32\], but now has \[2, 16\]"),
-        (_shortened, r"No rank has a place for 5 .* 'frozen\.gain'"),
+        (_resized, r"Resized: 'model/odd\.gain' from \[1, 32\] to \[2, 16\]"),
+        (_shortened, r"Unexpected: ('model/frozen\.[a-z.]+'[,.] ){5}If"),
         (lambda run: {"optimizer": _regrouped(run)}, "saved with different settings"),
-        (lambda run: {"optimizer": torch.optim.Adam(run.model.odd.parameters())}, "No rank has"),
+        (
+            lambda run: {"optimizer": torch.optim.Adam(run.model.odd.parameters())},
+            "Unexpected: 'optimizer/embed.weight'",
+        ),
         (
             lambda run: {"optimizer": torch.optim.Adam([torch.ones(2, requires_grad=True)])},
             "not in the model",
@@ -480,7 +483,7 @@ def _shortened(run):
             lambda run: {"optimizer": torch.optim.Adam(run.model.odd.parameters(), amsgrad=True)},
             "amsgrad",
         ),
-        (lambda run: {"extra": {"scheduler": run.scheduler}}, "no 'scheduler' in the extra"),
+        (lambda run: {"extra": {"scheduler": run.scheduler}}, "Missing: 'extra/scheduler'"),
         (lambda run: {"path": None}, r"latest\(\) gives None"),
         (lambda run: {"model": run.optimizer}, "Expected a torch.nn.Module"),
     ],

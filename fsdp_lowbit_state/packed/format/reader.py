@@ -34,6 +34,8 @@ class Selection(NamedTuple):
     box: Box
     stored: list[StoredBox]
     target_start: int = 0  # in a load, the element of the live shard at which the box belongs
+    # In a load, the live box that starts there instead, if the saved tensor fills only part of it.
+    target_box: Box | None = None
 
     def tensor(self, field: str, dtype: torch.dtype | None = None) -> SavedTensor:
         """One field, to be read only within the box. It is zero where a rank had no state."""
@@ -56,7 +58,11 @@ def leading_record(*selections: Selection) -> StoredRecord | None:
 
 
 class Checkpoint:
-    """A packed checkpoint that is open for reading. Each rank's files are opened on first use."""
+    """A packed checkpoint that is open for reading. Each rank's files are opened on first use.
+
+    A load uses only the manifest and the methods that do not return files, so that a subclass can
+    present another format.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.manifest = storage, manifest.read(storage)
@@ -94,6 +100,10 @@ class Checkpoint:
 
     def has_object(self, key: str, rank: int) -> bool:
         return any(key in file.arrays for file in self.files(rank, key))
+
+    def is_skipped(self, key: str, is_requested: bool) -> bool:
+        """Whether a load must leave an object in its file. That happens only in other formats."""
+        return False
 
     def object(self, key: str, rank: int | None = None) -> Any:
         """Read an object, by default from the first rank that had ``key``."""

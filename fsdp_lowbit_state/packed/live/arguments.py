@@ -30,7 +30,7 @@ class Arguments:
         weights: str,
         ranks: Sequence[int],
     ) -> None:
-        models = _as_list(model)
+        self.models = models = _as_list(model)
         if wrong := [type(part).__name__ for part in models if not isinstance(part, nn.Module)]:
             raise CheckpointError(f"Expected a torch.nn.Module as the model, but got a {wrong[0]}.")
         if weights not in ("all", "trainable", "none"):

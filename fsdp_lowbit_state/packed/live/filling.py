@@ -19,13 +19,20 @@ from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 
 class Fill(NamedTuple):
-    """A live weight or moment, and the field of the saved boxes from which to fill it."""
+    """A live weight or moment, and the field of the saved boxes from which to fill it.
+
+    Attributes:
+        is_partial: Whether the target has elements that the checkpoint lacks.
+        weights: The live weights, if those elements get their values. Otherwise they become zero.
+    """
 
     target: Moment
     selections: Sequence[Selection]
     field: str
     dtype: torch.dtype  # in which the saved values are read
     kind: Kind = Kind.MOMENT
+    is_partial: bool = False
+    weights: torch.Tensor | None = None
 
 
 class _Copy(NamedTuple):
@@ -39,6 +46,22 @@ class _Copy(NamedTuple):
     def is_followed_by(self, other: "_Copy") -> bool:
         gaps = (other.source_start - self.source_start, other.start - self.start)
         return other.source is self.source and gaps == (self.numel, self.numel)
+
+
+# Optimizers without an adapter keep copies of the weights under these names. A zero there would
+# pull the weight to zero.
+_COPIES_OF_WEIGHTS = frozenset({records.VALUES, "z", "x0", "p0", "slow_params", "slow_buffer"})
+
+
+def extended(fill: Fill, weights: torch.Tensor) -> Fill:
+    """Let a fill have new elements. Those of a weight stay, and those of a moment become zero."""
+    if fill.kind is not Kind.MASTER and fill.field not in _COPIES_OF_WEIGHTS:
+        return fill._replace(is_partial=True)
+    dtype = fill.dtype
+    if dtype != weights.dtype:  # wide enough for both the saved and the new values
+        is_fp8 = any(x.is_floating_point and x.itemsize == 1 for x in (dtype, weights.dtype))
+        dtype = torch.float32 if is_fp8 else torch.promote_types(dtype, weights.dtype)
+    return fill._replace(dtype=dtype, is_partial=True, weights=weights)
 
 
 def fill_all(fills: Sequence[Fill]) -> dict[tuple[str, str], float]:
@@ -58,9 +81,10 @@ def _copy_tasks(fill: Fill) -> list[Callable[[], None]]:
     """Tasks that copy the stored bytes. Empty unless they are whole blocks in the live format."""
     codec, by_key = records.stored_form(fill.target)
     arrays = list(by_key.values())
-    if not arrays or not all(array.is_contiguous() for array in arrays):
+    if fill.is_partial or not arrays or not all(array.is_contiguous() for array in arrays):
         return []
-    if any(fill.field not in box.record.fields for part in fill.selections for box in part.stored):
+    sources = (box.record.fields.get(fill.field) for x in fill.selections for box in x.stored)
+    if not all(isinstance(source, records.StoredMoment) for source in sources):
         return []
     copies = _whole_record(fill) or _aligned_copies(fill, codec.alignment if codec else 1)
     if any((copy.source.codec, copy.source.dtype) != (codec, arrays[-1].dtype) for copy in copies):
@@ -124,13 +148,15 @@ def _aligned_copies(fill: Fill, alignment: int) -> list[_Copy]:
 
 def convert(fill: Fill) -> float:
     """Decode and re-encode the saved values, a chunk at a time. Return the relative error."""
-    target, selections, field, dtype, kind = fill
+    target, selections, field, dtype, kind, _, weights = fill
     error, norm, keep_positive = 0.0, 0.0, kind is Kind.SECOND_MOMENT
     tensors = [selection.tensor(field, dtype) for selection in selections]
     for start, part in _parts(target):
         values = torch.zeros(part.shape.numel(), dtype=dtype, device="cpu")  # padding stays zero
+        if weights is not None:
+            values.copy_(weights.reshape(-1)[start : start + len(values)])
         for selection, tensor in zip(selections, tensors, strict=True):
-            _read_range(tensor, selection.box, start - selection.target_start, values)
+            _read_range(tensor, selection, start - selection.target_start, values)
         if type(part) is PlainMoment and part.values.dtype == dtype:
             part.values.copy_(values.view(part.shape))
             continue
@@ -141,7 +167,9 @@ def convert(fill: Fill) -> float:
         for _, chunk in finite.chunks(source.device):
             size = norm_of(chunk)
             if not size < math.inf:
-                if field != records.VALUES:  # a weight may well be a mask of infinities
+                if (
+                    field != records.VALUES and selections
+                ):  # a weight may well be a mask of infinities
                     with rules.naming_parameter(selections[0].name, selections[0].shape):
                         found = moments.ValueRange.of([chunk])
                         rules.enforce(rules.check_values(field, kind, found))
@@ -173,9 +201,11 @@ def _parts(target: Moment) -> Iterator[tuple[int, Moment]]:
         yield 0, target
 
 
-def _read_range(tensor: SavedTensor, box: layout.Box, start: int, out: torch.Tensor) -> None:
-    """Set ``out[i]`` to element ``start + i`` of a box, wherever the box has such an element."""
+def _read_range(tensor: SavedTensor, selection: Selection, start: int, out: torch.Tensor) -> None:
+    """Set ``out[i]`` to element ``start + i`` of the live box, wherever that was saved."""
     at = max(-start, 0)
-    for part in layout.part_of(box, start, start + len(out)):
-        tensor.read_box(part, out[at : at + layout.numel(part)].view(layout.sizes(part)))
+    for part in layout.part_of(selection.target_box or selection.box, start, start + len(out)):
+        if layout.numel(saved := layout.intersection(part, selection.box)):
+            view = out[at : at + layout.numel(part)].view(layout.sizes(part))
+            tensor.read_box(saved, view[layout.within(saved, part)])
         at += layout.numel(part)

@@ -7,26 +7,30 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.optimizer import parameters, restoring
+from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import inventory, optimizers, shards
+from fsdp_lowbit_state.packed.live import counters, inventory, naming, optimizers, ordering, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
-from fsdp_lowbit_state.schema import names, param_groups, rules
+from fsdp_lowbit_state.packed.live.changes import Changes, Key, Options
+from fsdp_lowbit_state.schema import param_groups, rules
 from fsdp_lowbit_state.tensors import layout
 
-_ADVICE = {
-    MODEL: "Check that this is the same model, and pass the weights= argument of the save.",
-    "optimizer": "Give the optimizer the parameters that it had at the save, or pass no optimizer.",
-    "extra": "Leave it out of extra, or use the key that it was saved under.",
-    "per_rank": "Leave it out of per_rank, or use the key that it was saved under.",
-}
+_WEIGHTS_HINT = "If only some of the weights were saved, pass the weights= argument of the save."
+_NO_OPTIMIZER_HINT = "It was saved without an optimizer, so pass none."
+_BUFFER_HINT = "If a buffer gets its shape in the first forward pass, run that pass first."
+_OBJECT_HINT = (
+    "Leave a missing object out of extra and per_rank, or use the key that it was saved under."
+)
 _FSDP1_ADVICE = "Under FSDP1, load this checkpoint with use_orig_params=True."
 
 
 class LoadPlan:
-    """Where each value that this rank loads is stored. Raises `InvalidStateError` on a mismatch.
+    """Where each value that this rank loads is stored.
+
+    Differences in names, shapes and groups go into ``changes``, since only all the ranks together
+    can judge them. Any other mismatch raises `InvalidStateError`.
 
     Args:
         own_versions: Whether to load this rank's own version of values that differed between
@@ -35,11 +39,17 @@ class LoadPlan:
     Attributes:
         matched: The section and name of each saved tensor that this rank has a place for.
         states: Each optimizer shard, its selections, and the record that has its scalars.
-        skipped: The keys of ``per_rank``, if they were saved on another number of ranks.
+        partial: The section and shard of each tensor that has elements which were not saved.
+        skipped: The keys of the objects that cannot be loaded. See `LoadReport`.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, args: Arguments, adapters: list[Adapter], own_versions: bool
+        self,
+        checkpoint: Checkpoint,
+        args: Arguments,
+        adapters: list[Adapter],
+        own_versions: bool,
+        options: Options,
     ) -> None:
         self._checkpoint, self._saved, self._args = checkpoint, checkpoint.manifest, args
         self._own_versions, self._lacks_own_version = own_versions, not own_versions
@@ -48,33 +58,35 @@ class LoadPlan:
             for group, ranges in zip(self._saved.groups, self._saved.group_ranks, strict=False)
             if own_versions and any(args.rank in ranks for ranks in ranges)
         }
-        live_shards = (*args.inventory.shards.values(), *args.inventory.unlisted.values())
-        live_names = [segment.name for shard in live_shards for segment in shard.segments]
-        self._saved_names = {
-            (section, live): saved
-            for section, infos in self._saved.sections.items()
-            for live, saved in names.NameIndex(infos, self._saved.aliases).match(live_names).items()
-        }
-        self.matched: set[tuple[str, str]] = set()
+        self._options = options
+        self._names = naming.SavedNames(self._saved, args.inventory, options.rename)
+        self._saved_names = self._names.of
+        self.changes = Changes(labels=dict(self._names.renamed))
+        self.matched: set[Key] = set()
+        self.partial: set[tuple[str, shards.Shard]] = set()
         self.weights = self._match_weights()
         items = list(optimizers.optimizer_shards(adapters, args.inventory))
-        for item in items:
-            self._match_by_order(item, adapters.index(item.adapter))
+        self._match_twins()
+        by_order = ordering.OrderMatcher(self._saved, args, self._names, self.changes)
+        for index, adapter in enumerate(adapters):
+            by_order.match(index, [x for x in items if x.adapter is adapter], options.strict)
         self.states = [(item, *self._match_state(item)) for item in items]
         self.settings = self._match_settings(adapters, items)
         self.objects: dict[str, dict[str, Any]] = {kind: {} for kind in args.objects}
         self.skipped: list[str] = []
         self._read_objects()
 
-    def has_own_versions(self) -> bool:
-        """Whether this rank holds the same boxes of the differing tensors as it did at the save."""
+    def unmatched_versions(self) -> set[Key] | None:
+        """The differing tensors that this rank saved and has no place for.
+
+        None unless it holds the same boxes of the other differing tensors as it did at the save.
+        """
         if self._lacks_own_version or not self._saved.differing:
-            return not self._lacks_own_version
+            return None if self._lacks_own_version else set()
         sections = {section for section, _ in self.matched}
         own_records = self._checkpoint.records(self._args.rank, "this rank's versions")
-        return self.matched.issuperset(
-            key for key, record in own_records.items() if record.boxes and key[0] in sections
-        )
+        saved = {key for key, record in own_records.items() if record.boxes and key[0] in sections}
+        return saved - self.matched
 
     def _match_weights(self) -> dict[shards.Shard, list[Selection]]:
         args, requested, found = self._args, set(self._args.weights), {}
@@ -94,29 +106,77 @@ class LoadPlan:
                 _require_equal(shard.tensor.reshape(-1), found[shard])
         return found
 
+    def _match_twins(self) -> None:
+        """A weight that is tied now may have been saved under two names, if with equal values."""
+        for (section, live), twins in self._names.twins.items():
+            if section == MODEL and (name := self._saved_names.get((MODEL, live))):
+                self.matched.update((MODEL, twin) for twin in twins)
+                own = [x for parts in self.weights.values() for x in parts if x.name == name]
+                for twin in twins:
+                    if not all(self._is_saved_as(twin, selection) for selection in own):
+                        self.changes.unexpected.add((MODEL, twin))
+
+    def _is_saved_as(self, name: str, selection: Selection) -> bool:
+        if self._saved.sections[MODEL][name].shape != selection.shape:
+            return False
+        both = (selection, self._checkpoint.select(MODEL, name, selection.box))
+        chunks = (map(datafile.as_bytes, x.tensor(records.VALUES).chunks(x.box)) for x in both)
+        return all(map(torch.equal, *chunks))
+
     def _match_shard(self, section: str, shard: shards.Shard) -> list[Selection]:
         selections = []
         for segment in shard.segments:
-            if (name := self._saved_names.get((section, segment.name))) is None:
-                advice = _ADVICE[section.partition(".")[0]]
-                if section != MODEL and not self._saved.groups:
-                    advice = "It was saved without an optimizer, so pass none."
-                raise _missing_error(segment.name, section, advice)
-            if (shape := self._saved.sections[section][name].shape) != segment.shape:
-                if shape == manifest.NO_SHAPE:
-                    raise InvalidStateError(f"{name!r} has no saved shape. {_FSDP1_ADVICE}")
-                hint = " If a buffer gets its shape in the first forward pass, run that pass first."
-                raise InvalidStateError(
-                    f"{name!r} was saved with the shape {list(shape)}, but now has "
-                    f"{list(segment.shape)}. Build the model with the saved sizes."
-                    + ("" if shard.is_parameter else hint)
-                )
+            if (name := self._match_segment(section, shard, segment)) is None:
+                self._note_missing(section, segment.name)
+                self.partial.add((section, shard))
+                continue
             self.matched.add((section, name))
-            start = segment.start
+            start, shape = segment.start, self._saved.sections[section][name].shape
             for box in shard.boxes(segment):
-                selections.append(self._select(section, name, box)._replace(target_start=start))
+                saved = (
+                    box if shape == segment.shape else layout.intersection(box, layout.whole(shape))
+                )
+                if saved != box:
+                    self.partial.add((section, shard))
+                if saved == box or layout.numel(saved):
+                    selection = self._select(section, name, saved)
+                    selections.append(selection._replace(target_start=start, target_box=box))
                 start += layout.numel(box)
         return selections
+
+    def _match_segment(
+        self, section: str, shard: shards.Shard, segment: shards.Segment
+    ) -> str | None:
+        """The name of the saved tensor, if any of that tensor fits."""
+        if (name := self._saved_names.get((section, segment.name))) is None:
+            return None
+        if (shape := self._saved.sections[section][name].shape) == segment.shape:
+            return name
+        if shape == manifest.NO_SHAPE and section != MODEL:
+            raise InvalidStateError(f"{name!r} has no saved shape. {_FSDP1_ADVICE}")
+        self.changes.resized[section, name] = (shape, segment.shape)
+        if not shard.is_parameter:
+            self.changes.hints.add(_BUFFER_HINT)
+        if len(shape) == len(segment.shape) and not self._holds_codes(shard):
+            return name
+        del self._saved_names[section, segment.name]
+        return None
+
+    def _holds_codes(self, shard: shards.Shard) -> bool:
+        """Whether a tensor is a part of a quantized weight, whose elements cannot be cut apart."""
+        if shard.is_parameter and shard.tensor.itemsize == 1:
+            return True
+        quantized = self._args.inventory.quant_states.items()
+        return any(shard is codes or shard in state.values() for codes, state in quantized)
+
+    def _note_missing(self, section: str, name: str) -> None:
+        self.changes.missing.add(full_name(section, name))
+        if section in (MODEL, "module"):
+            self.changes.hints.add(_WEIGHTS_HINT)
+        elif section in ("extra", "per_rank"):
+            self.changes.hints.add(_OBJECT_HINT)
+        elif not self._saved.groups:
+            self.changes.hints.add(_NO_OPTIMIZER_HINT)
 
     def _select(self, section: str, name: str, box: layout.Box) -> Selection:
         if self._own_versions and full_name(section, name) in self._saved.differing:
@@ -125,14 +185,6 @@ class LoadPlan:
                     return selection
             self._lacks_own_version = True
         return self._checkpoint.select(section, name, box)
-
-    def _match_by_order(self, item: optimizers.OptimizerShard, optimizer_index: int) -> None:
-        """Match a parameter by its number, if it was converted from a checkpoint without names."""
-        numbered = manifest.numbered(optimizer_index, item.slot.index)
-        if numbered in self._saved.sections.get(item.section, {}):
-            if parameters.is_flat(item.slot.param):
-                raise InvalidStateError(f"The saved parameters have no names. {_FSDP1_ADVICE}")
-            self._saved_names[item.section, item.shard.name] = numbered
 
     def _match_state(
         self, item: optimizers.OptimizerShard
@@ -146,11 +198,15 @@ class LoadPlan:
         if info and info.shape == manifest.NO_SHAPE != first.shape and len(groups) == 1:
             return [], None
         selections = sources = self._match_shard(section, shard)
+        if not (saved_names := self._saved_names_of(section, shard)):
+            return [], None
         # An empty shard of a DTensor still counts steps, and so does a shard that is all padding.
         counts_steps = isinstance(first.layout, layout.Grid) or shard.tensor.numel()
         if not selections and (counts_steps or adapter.counts_by_group):
-            sources = [self._checkpoint.select_first_element(section, name)]
+            sources = [self._checkpoint.select_first_element(section, saved_names[0])]
         found = {stored.record for selection in sources for stored in selection.stored}
+        if self._drop_state_of_another_shape(item, saved_names):
+            return [], None
         with rules.naming_parameter(first.name, first.shape):
             for group in groups:
                 if not group.matches(adapter.algorithm, slot.group):
@@ -162,6 +218,20 @@ class LoadPlan:
                 rules.enforce(adapter.check_saved_state(slot, record.scalars, record.dtypes))
             rules.enforce(rules.check_joined_parts(adapter.algorithm, (x.fields for x in found)))
         return selections, reader.leading_record(*sources)
+
+    def _drop_state_of_another_shape(
+        self, item: optimizers.OptimizerShard, saved_names: Sequence[str]
+    ) -> bool:
+        """State such as Adafactor's factors cannot be resized, so its parameter starts fresh."""
+        keys = {(item.section, name) for name in saved_names}
+        for key in filter(self.changes.resized.__contains__, keys):
+            record = reader.leading_record(self._checkpoint.select_first_element(*key))
+            if record and any(torch.is_tensor(x) and x.dim() for x in record.scalars.values()):
+                self.matched -= keys
+                for segment in item.shard.segments:
+                    self._note_missing(item.section, segment.name)
+                return True
+        return False
 
     def _match_settings(
         self, adapters: Sequence[Adapter], items: Sequence[optimizers.OptimizerShard]
@@ -178,16 +248,30 @@ class LoadPlan:
             sources[item.adapter, item.slot.group_index] += [g.settings for g in saved_groups]
         taken = {id(settings) for own in sources.values() for settings in own}
         unused = [group for group in self._saved.groups if id(group.settings) not in taken]
+        has_new_parameters = {
+            (item.adapter, item.slot.group_index)
+            for item in items
+            if (item.section, item.shard) in self.partial
+        }
         for (adapter, position), own in sources.items():
+            if (adapter, position) in has_new_parameters:
+                continue
             place = (adapters.index(adapter), position)
             for group in (group for group in unused if (group.optimizer, group.position) == place):
                 if not own and group.matches(adapter.algorithm, live[adapter, position]):
                     own.append(group.settings)
 
-        chosen = param_groups.regroup(list(live.values()), list(sources.values()))
+        try:
+            chosen = param_groups.regroup(list(live.values()), list(sources.values()))
+        except InvalidStateError as conflict:
+            chosen = param_groups.regroup(list(live.values()), list(sources.values()), strict=False)
+            if self._options.settings == "saved":
+                self.changes.conflicts.add(str(conflict))
         updates: dict[Adapter, list[dict[str, Any]]] = {adapter: [] for adapter in adapters}
         for ((adapter, position), own), settings in zip(sources.items(), chosen, strict=True):
             update = restoring.read_group(adapter, position, settings) if own else {}
+            if self._options.settings == "current":
+                update = counters.only_counters(adapter.optimizer, live[adapter, position], update)
             updates[adapter].append(update)
         return updates
 
@@ -195,7 +279,10 @@ class LoadPlan:
         args, checkpoint = self._args, self._checkpoint
         for key in self._saved.objects:
             kind, _, name = key.partition("/")
-            if kind == "extra" or (kind == "module" and name in args.objects[kind]):
+            name = self._names.new(name) if kind == "module" else name
+            if kind == "extra" and checkpoint.is_skipped(key, name in args.objects[kind]):
+                self.skipped.append(name)
+            elif kind == "extra" or (kind == "module" and name in args.objects[kind]):
                 is_own = self._own_versions and key in self._saved.differing
                 rank = args.rank if is_own and checkpoint.has_object(key, args.rank) else None
                 self.objects[kind][name] = checkpoint.object(key, rank)
@@ -208,7 +295,7 @@ class LoadPlan:
                 is_skipped = kind == "per_rank" and name in self.skipped
                 is_required = kind == "module" and name not in args.inventory.optional
                 if is_required or (values.is_stateful(targets[name]) and not is_skipped):
-                    raise _missing_error(name, f"{kind} state", _ADVICE.get(kind, _ADVICE[MODEL]))
+                    self._note_missing(kind, name)
 
     def _saved_names_of(self, section: str, shard: shards.Shard) -> list[str]:
         found = (self._saved_names.get((section, segment.name)) for segment in shard.segments)
@@ -222,10 +309,6 @@ class LoadPlan:
                 group = self._own_groups.get((group.optimizer, group.position), group)
             groups.append(group)
         return groups
-
-
-def _missing_error(name: str, where: str, advice: str) -> InvalidStateError:
-    return InvalidStateError(f"The checkpoint has no {name!r} in the {where}. {advice}")
 
 
 def _require_equal(live: torch.Tensor, selections: Sequence[Selection]) -> None:

@@ -1,0 +1,1 @@
+"""`load`, which reads every format by presenting it as a packed checkpoint."""

@@ -1,0 +1,106 @@
+"""Presents a `Source` as the packed checkpoint that a conversion would write, without writing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.source import Source, require_unused_key
+from fsdp_lowbit_state.formats.writers import packed_writer
+from fsdp_lowbit_state.packed.format import manifest, reader, records
+from fsdp_lowbit_state.schema import names
+from fsdp_lowbit_state.tensors import layout
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
+
+
+class _Record(records.StoredRecord):
+    """A whole weight, or all of a parameter's state. Its fields are the source's tensors."""
+
+    def __init__(
+        self, section: str, name: str, numel: int, fields: Mapping[str, Any], scalars: Any
+    ) -> None:
+        self.section, self.starts, self.numel, self.boxes = section, {name: 0}, numel, {}
+        self.scalars, self.fields = scalars, dict(fields)
+        # A weight is read as it is. A moment may be stored as codes, or narrower than it claims.
+        self.dtypes = {
+            field: tensor.dtype
+            if section == manifest.MODEL
+            else packed_writer._stored_dtype(tensor)
+            for field, tensor in fields.items()
+        }
+
+
+class _Selection(reader.Selection):
+    def tensor(self, field: str, dtype: torch.dtype | None = None) -> SavedTensor:
+        record: Any = self.stored[0].record
+        zeros = SavedTensor(self.shape, torch.float32)
+        return record.fields.get(field, zeros).to(dtype or record.dtypes[field])
+
+
+class _Outline(packed_writer._Plan):
+    """Describes the source as a conversion does, but keeps the tensors and objects as they are."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, lambda elements: None)
+        self.records: dict[tuple[str, str], _Record] = {}
+        self.objects: dict[str, Any] = {}
+
+    def add(self, section: str, name: str, shape: Any, fields: Any, scalars: Any) -> None:
+        group = None if section == manifest.MODEL else len(self.manifest.groups) - 1
+        info = manifest.TensorInfo(tuple(shape), layout.Grid(), 0, group)
+        self.manifest.sections.setdefault(section, {})[name] = info
+        numel = layout.numel(layout.whole(shape))
+        self.records[section, name] = _Record(section, name, numel, fields, scalars)
+
+    def add_object(self, key: str, value: Any) -> None:
+        require_unused_key(key, self.objects)
+        self.objects[key], self.manifest.objects[key] = value, 0
+
+
+class SourceCheckpoint(reader.Checkpoint):
+    """No values of a source differ between ranks, so a load needs only these methods."""
+
+    def __init__(self, source: Source) -> None:
+        outline = _Outline(source)
+        for name, value in source.weights.items():
+            if isinstance(value, SavedTensor) and not name.endswith(names.EXTRA_STATE):
+                outline.add(manifest.MODEL, name, value.shape, {records.VALUES: value}, {})
+            elif trees.is_writable(value):
+                outline.add_object(f"module/{name}", value)
+        # The first optimizer to list a name gets the section in which a load looks first.
+        optimizers = sorted(
+            source.optimizers, key=lambda x: x.model_key not in (None, source.weights_key)
+        )
+        for index, optimizer in enumerate(optimizers):
+            outline.add_optimizer(index, optimizer)
+        for key, value in source.others.items():
+            outline.add_object("extra/" + trees.dotted(key), value)
+
+        self.manifest = saved = outline.manifest
+        self._tensors, self._objects = outline.records, outline.objects
+        saved.world_size = source.world_size or 1
+        saved.topology, saved.versions = source.topology, source.versions
+        saved.committed_ns = max((x.modified_ns for x in source.file_statuses()), default=0)
+        trained = {x.weight for optimizer in optimizers for x in optimizer.parameters.values()}
+        weights = saved.sections.get(manifest.MODEL, {})
+        for name, info in weights.items():
+            weights[name] = info._replace(is_trained=source.weights[name] in trained)
+
+    def select(self, section: str, name: str, box: layout.Box | None = None) -> reader.Selection:
+        shape = self.manifest.sections[section][name].shape
+        box = layout.whole(shape) if box is None else box
+        stored = reader.StoredBox(layout.whole(shape), self._tensors[section, name], 0)
+        return _Selection(section, name, shape, box, [stored] if layout.numel(box) else [])
+
+    def has_object(self, key: str, rank: int) -> bool:
+        return key in self._objects
+
+    def is_skipped(self, key: str, is_requested: bool) -> bool:
+        """Skip what only code could rebuild, and such things as a second model unless asked for."""
+        value = self._objects[key]
+        is_large = sum(x.nbytes for x in trees.tensors(value)) > packed_writer.MAX_OBJECT_BYTES
+        return not trees.is_writable(value) or (is_large and not is_requested)
+
+    def object(self, key: str, rank: int | None = None) -> Any:
+        return trees.load_tensors(self._objects[key])
