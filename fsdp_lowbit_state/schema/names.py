@@ -34,34 +34,41 @@ def unwrappings(names: Collection[str]) -> Iterator[dict[str, str]]:
         forms = {name: form.removeprefix(prefix) for name, form in forms.items()}
 
 
-def renamed(names: Collection[str], prefixes: Mapping[str, str]) -> dict[str, str]:
+def renamed(parts: Iterable[Collection[str]], prefixes: Mapping[str, str]) -> dict[str, str]:
     """Replace prefixes, all at once, and return the new form of each name that changes.
 
-    A prefix is whole dotted components, and the longest one wins. The empty prefix is the root.
+    A prefix is whole dotted components, and the longest one wins. The empty prefix is the root. A
+    prefix may leave out the wrappers, which then stay.
+
+    Args:
+        parts: The names of the weights, and then any other lists, which may be wrapped otherwise.
 
     Raises:
         ValueError: A prefix matches no name, or two names would become equal.
     """
-    rules = sorted(
-        ((_dotted(old), _dotted(new)) for old, new in prefixes.items()), key=lambda x: len(x[0])
-    )
-    changed: dict[str, str] = {}
-    for old, new in rules:
-        found = {x: new + f"{x}."[len(old) :] for x in names if f"{x}.".startswith(old)}
-        if not found:  # the prefix may be meant without the wrappers, which stay
-            for name in (name for name in names if f"{_bare(name)}.".startswith(old)):
-                outer = without_inner_wrappers(name).removesuffix(_bare(name))
-                found[name] = outer + new + f"{_bare(name)}."[len(old) :]
+    unwrapped: dict[str, str] = {}
+    for part in parts:
+        unwrapped = [*unwrappings(part)][-1] | unwrapped
+    rules = [(_dotted(old), _dotted(new)) for old, new in prefixes.items()]
+    changed = {}
+    for old, new in sorted(rules, key=lambda rule: len(rule[0])):
+        found = {}
+        for name, bare in unwrapped.items():
+            if f"{bare}.".startswith(old):
+                wrappers = without_inner_wrappers(name).removesuffix(bare)
+                found[name] = wrappers + new + f"{bare}.".removeprefix(old)
+            elif f"{name}.".startswith(old):
+                found[name] = new + f"{name}.".removeprefix(old)
         if not found:
-            roots = sorted({_bare(name).partition(".")[0] for name in names})
+            roots = sorted({bare.partition(".")[0] for bare in unwrapped.values()})
             raise ValueError(
                 f"no saved name starts with {old[:-1]!r}. A prefix is whole dotted components, "
                 f"and the saved names start with {roots[:10]}"
             )
-        changed |= {name: form[:-1] for name, form in found.items()}
+        changed.update({name: form[:-1] for name, form in found.items()})
 
     owners: dict[str, str] = {}
-    for name in sorted(names):
+    for name in sorted(unwrapped):
         if (other := owners.setdefault(new := changed.get(name, name), name)) != name:
             raise ValueError(
                 f"{other!r} and {name!r} would both be called {new!r}. To leave one of them out, "

@@ -399,5 +399,5 @@ def test_an_unchanged_model_resumes_exactly_without_strictness(tmp_path):
     old, new = (Training(OLD, "ao.AdamW4bit", seed=seed) for seed in (0, 1))
     save(tmp_path, old.train().model, old.optimizer)
     report = load(tmp_path, new.model, new.optimizer, strict=False)
-    assert not (report.missing or report.unexpected or report.resized)
+    assert (report.missing, report.unexpected, report.resized) == ((), (), {})
     assert torch.equal(local_weights(new.train().model), local_weights(old.train().model))

@@ -26,7 +26,7 @@ class SavedNames:
         self, saved: manifest.Manifest, inventory: Inventory, rename: Mapping[str, str] | None
     ) -> None:
         try:
-            self.renamed = names.renamed(set(_all_names(saved)), rename) if rename else {}
+            self.renamed = names.renamed(_lists_of_names(saved), rename) if rename else {}
         except ValueError as error:
             raise InvalidStateError(f"Cannot apply rename: {error}.") from None
         self.of: dict[tuple[str, str], str] = {}
@@ -51,11 +51,13 @@ class SavedNames:
         return self.renamed.get(saved_name, saved_name)
 
 
-def _all_names(saved: manifest.Manifest) -> Iterator[str]:
-    for infos in saved.sections.values():
-        yield from (name for name in infos if manifest.unnumbered(name) == name)
-    yield from saved.aliases
-    yield from (key.removeprefix("module/") for key in saved.objects if key.startswith("module/"))
+def _lists_of_names(saved: manifest.Manifest) -> Iterator[list[str]]:
+    """The names in the model, and then those in each section of the optimizers."""
+    objects = [key.removeprefix("module/") for key in saved.objects if key.startswith("module/")]
+    yield [*saved.sections.get(manifest.MODEL, ()), *saved.aliases, *objects]
+    for section, infos in saved.sections.items():
+        if section != manifest.MODEL:
+            yield [name for name in infos if manifest.unnumbered(name) == name]
 
 
 def _in_peft_files(name: str) -> str:

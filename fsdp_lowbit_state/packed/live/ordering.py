@@ -72,6 +72,7 @@ class OrderMatcher:
             found = {x: weights[old] for x, old in self._weight_of.items() if old in weights}
             self._changes.labels |= {name: self._names.new(old) for old, name in weights.items()}
         elif strict and has_positions:  # the error will list whatever does not fit
+            self._changes.hints.add(_AMBIGUOUS)
             found = {x.shard.name: manifest.numbered(index, x.slot.index) for x in items}
             found = {name: number for name, number in found.items() if number in infos}
         else:
