@@ -277,7 +277,7 @@ class Loader:
                 'settings. Those keep their current values. settings="current" keeps them all.',
                 stacklevel=1,
             )
-        for doubt in () if self._options.strict else sorted(self._changes.doubts):
+        for doubt in sorted(self._changes.doubts):
             warnings.warn(doubt, stacklevel=1)
         if report.from_first_replica:
             replicas.warn_of_first_replica(report.from_first_replica)

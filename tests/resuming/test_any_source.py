@@ -4,6 +4,8 @@ import argparse
 import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fsdp_lowbit_state import CheckpointError, InvalidStateError, load, save
+from fsdp_lowbit_state.formats.newest import open_checkpoint
 from fsdp_lowbit_state.formats.writers import packed_writer
 from fsdp_lowbit_state.tensors.codecs import Codec
 from support import frameworks
@@ -43,7 +46,9 @@ def resume_from(route, setup, folder):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("optimizer", [*KINDS, "te.remainders"])
+@pytest.mark.parametrize(
+    "optimizer", ["torch.AdamW", "ao.AdamW4bit", "bnb.AdamW8bit", "te.remainders"]
+)
 @pytest.mark.parametrize(
     ("layout", "route"),
     [
@@ -62,6 +67,23 @@ def test_a_resume_from_stock_files_is_exact(layout, route, optimizer, tmp_path):
 @pytest.mark.parametrize("optimizer", [*KINDS, "torch.SGD", "torch.NAdam"])
 def test_a_resume_from_a_library_s_own_state_is_exact(optimizer, tmp_path):
     resume_from("per-rank", Setup(optimizer, wrap=False), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["bitsandbytes-0.41-paged", "colossalai-sharded", "torchao-old-4bit"]
+)
+def test_an_optimizer_that_another_package_saved(name):
+    folder = Path(__file__).parents[1] / "fixtures" / name
+    expected = torch.load(folder / "expected.pt", weights_only=True)["state"]
+    (path,) = folder.glob("checkpoint*")
+    model, groups = nn.ParameterList(), []
+    for group in open_checkpoint(path).optimizers[0].groups:
+        params = [nn.Parameter(expected[key]["exp_avg"] * 0) for key in group["params"]]
+        model.extend(params)
+        groups.append({"params": params, "keys": group["params"]})
+    load(path, model, optimizer := torch.optim.AdamW(groups), weights="none")
+    for key, param in (pair for x in groups for pair in zip(x["keys"], x["params"], strict=True)):
+        assert all(torch.equal(optimizer.state[param][k], x) for k, x in expected[key].items())
 
 
 CHECKPOINTS = {
@@ -98,7 +120,7 @@ def go_back_to_the_checkpoint(job, folder):
         assert report.extra["trainer_state"]["global_step"] == STOP
 
 
-@pytest.mark.sample("framework", "layout", "files")
+@pytest.mark.sample("framework", "files")
 @pytest.mark.parametrize(
     ("framework", "layout", "files"),
     [
@@ -211,6 +233,21 @@ def test_state_without_names_is_not_guessed(tmp_path):
             load(folder, new.model, new.optimizer, strict=strict)
     new = Training(Design(128, frozen=(0,)), "torch.AdamW")
     with pytest.warns(UserWarning, match="matched by its order"):
+        load(folder, new.model, new.optimizer, strict=False)
+
+
+def test_state_in_another_order_than_the_model_s_is_not_guessed(tmp_path):
+    def by_name(named):
+        return one_group(sorted(named))
+
+    def build(depth):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(depth)))
+        model(torch.ones(2)).sum().backward()
+        (optimizer := torch.optim.AdamW(by_name(model.named_parameters()))).step()
+        return SimpleNamespace(model=model, optimizer=optimizer)
+
+    folder, new = save_like_trainer(build(12), tmp_path / "checkpoint-1"), build(11)
+    with pytest.raises(InvalidStateError, match="saved without names"):
         load(folder, new.model, new.optimizer, strict=False)
 
 

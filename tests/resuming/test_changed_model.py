@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import bitsandbytes as bnb
+import peft
 import pytest
 import schedulefree
 import torch
@@ -86,7 +87,7 @@ def test_in_one_process(optimizer, tmp_path):
 
 
 @pytest.mark.sample("layouts", "optimizer")
-@pytest.mark.parametrize("optimizer", [*KINDS, "te.remainders", "te.fp32"])
+@pytest.mark.parametrize("optimizer", [*KINDS[:3], "bnb.AdamW8bit", "te.remainders", "te.fp32"])
 @pytest.mark.parametrize(
     "layouts",
     [
@@ -205,8 +206,19 @@ def test_a_quantized_weight_is_not_cut(tmp_path):
 
     save(tmp_path, build(64))
     expected = copy.deepcopy((model := build(128)).state_dict())
-    assert "model/0.weight" in load(tmp_path, model, strict=False).missing
-    assert all(torch.equal(x, model.state_dict()[k]) for k, x in expected.items() if "weight" in k)
+    with pytest.raises(InvalidStateError, match=r"'0\.weight.*not touched"):
+        load(tmp_path, model, strict=False)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_base_model_loads_under_peft_s_adapters(tmp_path):
+    save(tmp_path, old := nn.Sequential(nn.Linear(4, 4)))
+    model = peft.get_peft_model(
+        nn.Sequential(nn.Linear(4, 4)), peft.LoraConfig(target_modules=["0"])
+    )
+    report = load(tmp_path, model, strict=False, rename={"": "base_model.model"})
+    assert ["lora_" in name for name in report.missing] == [True, True]
+    assert torch.equal(model(torch.ones(4)), old(torch.ones(4)))
 
 
 def test_tying_and_untying(tmp_path):

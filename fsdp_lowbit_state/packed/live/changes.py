@@ -48,7 +48,7 @@ class Changes:
         resized: The saved shape and the current shape of each tensor whose shape has changed.
         conflicts: Why some groups cannot take their saved settings.
         hints: Likely causes of the differences, for a strict load's error.
-        doubts: What a load that is not strict has to assume.
+        doubts: What the load has to assume, for warnings.
         labels: The names by which the user knows saved tensors, if not by their saved names.
     """
 

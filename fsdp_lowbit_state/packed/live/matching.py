@@ -157,17 +157,11 @@ class LoadPlan:
         self.changes.resized[section, name] = (shape, segment.shape)
         if not shard.is_parameter:
             self.changes.hints.add(_BUFFER_HINT)
-        if len(shape) == len(segment.shape) and not self._holds_codes(shard):
+        holds_codes = shard.is_parameter and shard.tensor.itemsize == 1
+        if len(shape) == len(segment.shape) and not holds_codes:
             return name
         del self._saved_names[section, segment.name]
         return None
-
-    def _holds_codes(self, shard: shards.Shard) -> bool:
-        """Whether a tensor is a part of a quantized weight, whose elements cannot be cut apart."""
-        if shard.is_parameter and shard.tensor.itemsize == 1:
-            return True
-        quantized = self._args.inventory.quant_states.items()
-        return any(shard is codes or shard in state.values() for codes, state in quantized)
 
     def _note_missing(self, section: str, name: str) -> None:
         self.changes.missing.add(full_name(section, name))

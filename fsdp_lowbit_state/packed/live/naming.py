@@ -8,8 +8,8 @@ from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.packed.live.inventory import Inventory
 from fsdp_lowbit_state.schema import names
 
-# peft leaves the adapter's name out of its own files.
-_PEFT_ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?![^.])")
+# peft leaves the adapter's name out of its own files, and moves each adapted layer into a wrapper.
+_ADDED_BY_PEFT = re.compile(r"\.(base_layer|(modules_to_save\.)?default)(?![^.])")
 
 
 class SavedNames:
@@ -34,7 +34,7 @@ class SavedNames:
 
         live_shards = (*inventory.shards.values(), *inventory.unlisted.values())
         live = [segment.name for shard in live_shards for segment in shard.segments]
-        spellings = {_in_peft_files(name): name for name in live if "base_model." in name}
+        spellings = {_ADDED_BY_PEFT.sub("", name): name for name in live if "base_model." in name}
         spellings = {k: x for k, x in spellings.items() if k != x} | inventory.aliases
         aliases = {self.new(alias): self.new(name) for alias, name in saved.aliases.items()}
         for section, infos in saved.sections.items():
@@ -58,7 +58,3 @@ def _lists_of_names(saved: manifest.Manifest) -> Iterator[list[str]]:
     for section, infos in saved.sections.items():
         if section != manifest.MODEL:
             yield [name for name in infos if manifest.unnumbered(name) == name]
-
-
-def _in_peft_files(name: str) -> str:
-    return _PEFT_ADAPTER.sub("", name)

@@ -5,9 +5,10 @@ weights supply the names: a group lists its parameters in the model's order, so 
 some shape belongs to the n-th weight of that shape.
 """
 
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fsdp_lowbit_state.errors import InvalidStateError
@@ -28,7 +29,7 @@ _AMBIGUOUS = (
 )
 _ASSUMED = (
     "The optimizer's state was saved without names, so it is matched by its order. That is right "
-    "only if the optimizer still trains the parameters that it trained at the save."
+    "only if the optimizer still lists the saved parameters in the saved order."
 )
 
 
@@ -54,19 +55,21 @@ class OrderMatcher:
         """Match the parameters of the optimizer with this index."""
         section = manifest.optimizer_section(0)
         infos = self._saved.sections.get(section, {})
-        numbered = (manifest.numbered(index, number) for number in range(2 * len(infos)))
-        saved = [_Entry(x, infos[x].shape, infos[x].group or 0) for x in numbered if x in infos]
+        prefix = manifest.numbered(index, 0).removesuffix("0")
+        saved = [_Entry(k, x.shape, x.group or 0) for k, x in infos.items() if k.startswith(prefix)]
         if not saved:
             return
         # A position means nothing in a flat parameter, or after parameters have swapped names.
         moved = (x for x in self._weight_of.items() if x[0] != x[1] and x[1] in self._weight_of)
         has_positions = not any(moved) and not any(parameters.is_flat(x.slot.param) for x in items)
         live = self._live_entries(items, saved) if has_positions else None
-        weights = self._by_shape(saved)
+        weights = self._by_shape(saved) if self._is_in_model_order(items) else None
+        has_same_groups = live and _group_sizes(live) == _group_sizes(saved)
+        has_state = any(entry.shape != NO_SHAPE for entry in saved)
 
-        if live and (not weights or _group_sizes(live) == _group_sizes(saved)):
+        if live and (has_same_groups or not weights):
             found = {ours.name: theirs.name for ours, theirs in zip(live, saved, strict=True)}
-            if not weights:
+            if has_state and not weights and not (strict and has_same_groups):
                 self._changes.doubts.add(_ASSUMED)
         elif weights:
             found = {x: weights[old] for x, old in self._weight_of.items() if old in weights}
@@ -75,8 +78,10 @@ class OrderMatcher:
             self._changes.hints.add(_AMBIGUOUS)
             found = {x.shard.name: manifest.numbered(index, x.slot.index) for x in items}
             found = {name: number for name, number in found.items() if number in infos}
-        else:
+        elif has_state:
             raise InvalidStateError(_AMBIGUOUS)
+        else:
+            return
         own = {segment.name for item in items for segment in item.shard.segments}
         self._names.of |= {(section, name): x for name, x in found.items() if name in own}
         self._changes.labels |= {number: name for name, number in found.items()}
@@ -126,6 +131,13 @@ class OrderMatcher:
         is_in_order = all(a < b for a, b in itertools.pairwise(listed))
         return {name: entry.name for entry, name in found.items()} if is_in_order else None
 
+    def _is_in_model_order(self, items: Sequence[OptimizerShard]) -> bool:
+        """If the live groups are not in the model's order, the saved groups may not be either."""
+        position = {name: index for index, name in enumerate(self._live_names)}
+        unflattened = (x for x in items if not parameters.is_flat(x.slot.param))
+        listed = [(x.slot.group_index, position.get(x.shard.name, 0)) for x in unflattened]
+        return listed == sorted(listed)
+
     def _saved_parameters(self) -> list[str]:
         """The saved weights, without buffers and without the further names of tied weights."""
         shards = self._args.inventory.shards.values()
@@ -140,7 +152,7 @@ class OrderMatcher:
         A removed weight has a place if it differs from a live one only in numbers, as layers do.
         """
         ranks: dict[tuple[str, ...], int] = {}
-        for name in _in_model_order(self._args, self._weight_of):
+        for name in filter(self._weight_of.__contains__, self._live_names):
             old = self._weight_of[name]
             for path, _ in _levels(name if old in self._weight_of else old):
                 ranks.setdefault(path, len(ranks))
@@ -150,6 +162,17 @@ class OrderMatcher:
             for name, own in levels.items()
             if all(path in ranks for path, _ in own)
         }
+
+    @functools.cached_property
+    def _live_names(self) -> list[str]:
+        """In the order of ``named_parameters`` without FSDP1, which lists them by unit."""
+        modules: dict[str, int] = {}
+        for model in self._args.models:
+            for path, _ in model.named_modules():
+                name = parameters.name_of_key(model, f"{path}.").removesuffix(".")
+                modules.setdefault(name, len(modules))
+        live = (x.name for shard in self._args.inventory.shards.values() for x in shard.segments)
+        return sorted(live, key=lambda name: modules.get(name.rpartition(".")[0], 0))
 
 
 def _group_sizes(entries: Sequence[_Entry]) -> list[int]:
@@ -161,15 +184,3 @@ def _levels(name: str) -> list[tuple[tuple[str, ...], int]]:
     parts = name.split(".")
     pattern = tuple("#" if part.isdecimal() else part for part in parts)
     return [(pattern[: i + 1], int(x) if x.isdecimal() else 0) for i, x in enumerate(parts)]
-
-
-def _in_model_order(args: Arguments, names: Mapping[str, str]) -> list[str]:
-    """Sort live names as ``named_parameters`` would without FSDP1, which lists them by unit."""
-    modules: dict[str, int] = {}
-    for model in args.models:
-        for path, _ in model.named_modules():
-            name = parameters.name_of_key(model, f"{path}.").removesuffix(".")
-            modules.setdefault(name, len(modules))
-    live = (part.name for shard in args.inventory.shards.values() for part in shard.segments)
-    found = [name for name in live if name in names]
-    return sorted(found, key=lambda name: modules.get(name.rpartition(".")[0], 0))
