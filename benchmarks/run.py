@@ -8,6 +8,7 @@ from pathlib import Path
 
 import commands
 import core
+import export
 import frameworks
 import routes
 import torch
@@ -23,6 +24,7 @@ BENCHMARKS = {
         frameworks.frameworks,
         commands.commands,
         commands.start_up,
+        export.export,
         core.codecs,
         core.step,
         core.memory,

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ _PATH_HELP = "a file, a checkpoint folder, or a run's output folder"
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fsdp-lowbit-state",
-        description="Inspects, verifies, compares and converts the optimizer state in checkpoints.",
+        description="Inspects, verifies, compares and converts the optimizer state in checkpoints, "
+        "and exports their weights.",
         epilog="Exit status: 0 if all is well, 1 if a checkpoint is bad or two checkpoints do not "
         "match, and 2 if the command could not be carried out.",
     )
@@ -34,8 +36,12 @@ def _parser() -> argparse.ArgumentParser:
     diff = add("diff", "show the error of each moment between two checkpoints", "a", "b")
     convert = add("convert", "write a checkpoint in another format", "source")
     convert.add_argument("destination", metavar="DESTINATION", help="the file or folder to write")
-    convert.add_argument("--to", required=True, choices=("torch", "dcp", "packed"))
+    convert.add_argument("--to", required=True, choices=("torch", "dcp", "packed", "safetensors"))
     convert.add_argument("--overwrite", action="store_true", help="replace DESTINATION")
+    export = convert.add_argument_group("with --to safetensors")
+    export.add_argument("--dtype", help="cast the weights to bfloat16, float16 or float32")
+    export.add_argument("--config", metavar="FOLDER", help="take the model's config from there")
+    export.add_argument("--max-shard-size", metavar="SIZE", help="of one file (default: 5GB)")
     for command in (diff, convert):
         command.add_argument("--optimizer", metavar="KEY", help="choose among several optimizers")
     return parser
@@ -73,4 +79,8 @@ def run() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main())
+    # Collecting among torch's objects, while importing it and again at exit, takes half a second.
+    gc.disable()
+    status = main()
+    gc.freeze()
+    sys.exit(status)

@@ -253,6 +253,11 @@ _TORN = "Does not notice a save that was cut short.", "huggingface/transformers#
 TRAINER.add(_TRAINER, *_TORN, members="_get_output_dir _push_from_checkpoint save_model")
 save_checkpoint = TRAINER.add(f"{_TRAINER}._save_checkpoint", *_TORN)
 load_from_checkpoint = TRAINER.add(f"{_TRAINER}._load_from_checkpoint", *_TORN)
+TRAINER.add(
+    "transformers.modeling_utils:PreTrainedModel",
+    "Only save_pretrained, which needs the weights, writes a model's code or its adapter's config.",
+    members="_auto_class _hf_peft_config_loaded",
+)
 save_optimizer = TRAINER.add(f"{_TRAINER}._save_optimizer_and_scheduler", "Cannot pack the state.")
 load_optimizer = TRAINER.add(
     f"{_TRAINER}._load_optimizer_and_scheduler", "Skips missing files, and reads onto the GPU."

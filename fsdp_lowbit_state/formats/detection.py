@@ -7,7 +7,14 @@ from pathlib import Path
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats.parsing import checkpoint_dict, torch_archive
-from fsdp_lowbit_state.formats.readers import colossalai, dcp, frameworks, megatron, packed
+from fsdp_lowbit_state.formats.readers import (
+    colossalai,
+    dcp,
+    frameworks,
+    megatron,
+    packed,
+    safetensors,
+)
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.packed.format import manifest
@@ -16,12 +23,13 @@ from fsdp_lowbit_state.storage.local import open_storage
 STEP_FOLDER = re.compile(r"checkpoint[-_]\d+|iter_\d+")  # counts as a checkpoint even if empty
 
 
-def read(path: Path) -> Source:
-    if (reader := reader_for(path)) is None:
+def read(path: Path, needs_optimizer: bool = True) -> Source:
+    if (reader := reader_for(path, needs_optimizer)) is None:
+        lacking = "optimizer state" if needs_optimizer else "weights"
         raise CheckpointError(
-            f"{str(path)!r} is unfinished: it holds no optimizer state. Use an earlier checkpoint."
+            f"{str(path)!r} is unfinished: it holds no {lacking}. Use an earlier checkpoint."
         )
-    if not (source := reader()).optimizers and source.format != "packed":
+    if not (source := reader()).optimizers and needs_optimizer and source.format != "packed":
         raise CheckpointError(
             f"{str(source.path)!r} holds no optimizer: none of its dicts has 'state' or "
             "'param_groups'. Pass the optimizer's file, or the folder of the whole checkpoint."
@@ -29,12 +37,12 @@ def read(path: Path) -> Source:
     return source
 
 
-def reader_for(path: Path) -> Callable[[], Source] | None:
+def reader_for(path: Path, needs_optimizer: bool = True) -> Callable[[], Source] | None:
     """A function that reads the checkpoint at ``path``, or None if ``path`` is no checkpoint."""
     if path.name in (dcp.METADATA, manifest.NAME):
         path = path.parent
     if path.is_file():
-        return partial(colossalai.read if path.match(colossalai.INDEX) else _read_torch_file, path)
+        return partial(colossalai.read if path.match(colossalai.INDEX) else _read_file, path)
     files = open_storage(path).list()
     if any(map(manifest.OWN_FILE.fullmatch, files)) or is_packed(path):
         return partial(packed.read, path)
@@ -46,8 +54,11 @@ def reader_for(path: Path) -> Callable[[], Source] | None:
         return partial(colossalai.read, indices[0])
     # A folder with step folders is a run, even if it also has an optimizer.pt of its own.
     is_run = any(map(STEP_FOLDER.fullmatch, files))
-    has_framework_files = any(map(frameworks.TYPICAL_FILE.fullmatch, files))
-    return partial(frameworks.read, path) if has_framework_files and not is_run else None
+    has_state = any(map(frameworks.TYPICAL_FILE.fullmatch, files))
+    has_weights = any(map(frameworks.PRETRAINED_FILE.fullmatch, files))
+    if is_run or not (has_state or (has_weights and not needs_optimizer)):
+        return None
+    return partial(frameworks.read, path, needs_optimizer)
 
 
 def ambiguity_error(root: Path, found: list[Path]) -> UnknownFormatError:
@@ -57,6 +68,10 @@ def ambiguity_error(root: Path, found: list[Path]) -> UnknownFormatError:
     )
 
 
-def _read_torch_file(path: Path) -> Source:
+def _read_file(path: Path) -> Source:
+    if path.suffix == ".safetensors":
+        source = Source(path, "safetensors", [path])
+        source.weights = safetensors.read_tensors(source, path)
+        return source
     checkpoint_dict.add(source := Source(path, "torch", [path]), torch_archive.load(path))
     return source

@@ -27,16 +27,21 @@ _NO_NAMES = (
 )
 
 
-def open_checkpoint(path: PathLike) -> Source:
-    """Read the metadata of the checkpoint at ``path``, or of the newest checkpoint under it."""
+def open_checkpoint(path: PathLike, *, needs_optimizer: bool = True) -> Source:
+    """Read the metadata of the checkpoint at ``path``, or of the newest checkpoint under it.
+
+    Args:
+        needs_optimizer: If False, weights alone count as a checkpoint too.
+    """
     if not (given := local_path(path)).exists():
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
-        found = given if detection.reader_for(given) else _newest(given)
+        is_checkpoint = detection.reader_for(given, needs_optimizer)
+        found = given if is_checkpoint else _newest(given, needs_optimizer)
         if found.is_dir() and not catalog.is_packed(found):  # a packed save is atomic
             unfinished.require_finished(found)
     with reading(found):
-        source = detection.read(found)
+        source = detection.read(found, needs_optimizer)
         size_limits.check(source.path, source.all_tensors(), source.stored_bytes())
     if found != given:
         source.notes[:0] = [f"This is the newest checkpoint under {str(given)!r}."] + [
@@ -48,7 +53,7 @@ def open_checkpoint(path: PathLike) -> Source:
     weight_matching.match_weights(source)
     if not source.has_buckets:
         master_weights.rebuild(source)
-        if not all(optimizer.has_names for optimizer in source.optimizers):
+        if needs_optimizer and not all(optimizer.has_names for optimizer in source.optimizers):
             source.notes.append(_NO_NAMES)
     source.notes = list(dict.fromkeys(source.notes))
     return source
@@ -119,10 +124,12 @@ def _text_and_numbers(root: Path, path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _newest(root: Path) -> Path:
+def _newest(root: Path, needs_optimizer: bool) -> Path:
     if (newest := _newest_in_packed_run(root)) is not None:
         return frameworks.enclosing_checkpoint(newest, root)
-    found = list(_candidates(root, catalog.MAX_DEPTH))
+    found = list(_candidates(root, catalog.MAX_DEPTH, needs_optimizer=True))
+    if not needs_optimizer and not any(path.is_dir() or path.suffix == ".ckpt" for path in found):
+        found = list(_candidates(root, catalog.MAX_DEPTH, needs_optimizer=False))
     # Beside its checkpoints, a run leaves files such as training_args.bin and its final weights.
     found = (
         [path for path in found if path.is_dir() or path.suffix == ".ckpt"]
@@ -147,7 +154,7 @@ def _newest(root: Path) -> Path:
     return max(parts, key=parts.__getitem__)
 
 
-def _candidates(folder: Path, depth: int) -> Iterator[Path]:
+def _candidates(folder: Path, depth: int, needs_optimizer: bool) -> Iterator[Path]:
     for path in sorted(folder.iterdir()) if depth else ():
         if catalog.is_hidden(path.name):
             continue
@@ -155,5 +162,6 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
             if path.suffix in _TORCH_SUFFIXES or (not path.suffix and zipfile.is_zipfile(path)):
                 yield path
         elif path.is_dir():
-            found = [path] if detection.reader_for(path) else list(_candidates(path, depth - 1))
+            is_checkpoint = detection.reader_for(path, needs_optimizer)
+            found = [path] if is_checkpoint else list(_candidates(path, depth - 1, needs_optimizer))
             yield from found or ([path] if detection.STEP_FOLDER.fullmatch(path.name) else [])

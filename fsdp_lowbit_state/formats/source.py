@@ -62,6 +62,7 @@ class SavedOptimizer:
     library: str = ""  # set if the state was saved under a library's own field names
     model_key: trees.Key | None = None  # of the model that it trains, if that is known
     is_in_optimizer_order: bool = False  # whether named parameters are known to be in that order
+    flat_groups: dict[str, Any] | None = None  # the settings' entries, if they were saved flattened
 
     @property
     def label(self) -> str:
@@ -97,6 +98,7 @@ class Source:
         weights: The main model's state dict, which may be empty.
         models: Every dict of tensors that may be a model, including the weights.
         others: The entries besides the optimizers and the weights, such as a scheduler's state.
+        safetensors_metadata: What the weights' safetensors files say about their tensors.
         extra_checks: Functions that verify the checksums which no tensor's read covers.
         ignored_files: Files in the folder that are not read, such as the random state.
         differing_values: The values that differed between ranks. The first rank's are read.
@@ -117,6 +119,7 @@ class Source:
     world_size: int | None = None
     topology: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    safetensors_metadata: dict[str, str] = field(default_factory=dict)
     extra_checks: list[Callable[[], object]] = field(default_factory=list)
     ignored_files: list[str] = field(default_factory=list)
     differing_values: list[str] = field(default_factory=list)

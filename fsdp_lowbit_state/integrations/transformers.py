@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import StateDictType
 from transformers import trainer
 
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.integrations import accelerate, accelerate_fsdp, folders, loading
+from fsdp_lowbit_state.integrations import (
+    accelerate,
+    accelerate_fsdp,
+    folders,
+    loading,
+    transformers_configs,
+)
 from fsdp_lowbit_state.optimizer.attach import is_protected
 from fsdp_lowbit_state.packed.catalog import is_packed
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -79,7 +86,7 @@ def _save_checkpoint(
         unfinished.marked(folder),
         failing_together(),
         # Collectives follow `save_model`, and would wait for a rank 0 that has failed in it.
-        replaced(self, "save_model", functools.partial(_together, self.save_model)),
+        replaced(self, "save_model", functools.partial(_save_model, self, self.save_model)),
         replaced(self, "_push_from_checkpoint", pushes.append),
     ):
         original(self, model, trial, *args, **kwargs)
@@ -89,9 +96,16 @@ def _save_checkpoint(
         self._push_from_checkpoint(pushed)
 
 
-def _together(function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _save_model(
+    self: Any, original: Callable[..., None], output_dir: str, *args: Any, **kwargs: Any
+) -> None:
     with failing_together():
-        function(*args, **kwargs)
+        original(output_dir, *args, **kwargs)
+        # Trainer writes the configs together with the whole weights, and so not for sharded ones.
+        if self.is_fsdp_enabled and self.args.should_save:
+            state_dict_type = self.accelerator.state.fsdp_plugin.state_dict_type
+            if state_dict_type != StateDictType.FULL_STATE_DICT:
+                transformers_configs.save(self, Path(output_dir))
 
 
 @upstream.load_from_checkpoint.patch

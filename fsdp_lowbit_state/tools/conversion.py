@@ -1,10 +1,12 @@
-"""`convert`: from any checkpoint to a torch file, a DCP folder or a packed checkpoint."""
+"""`convert`: from any checkpoint to a torch file, a DCP folder, a packed one or safetensors."""
 
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import bulk_reads, newest, trees
@@ -14,9 +16,9 @@ from fsdp_lowbit_state.packed.format import writer
 from fsdp_lowbit_state.runtime.interruptions import gc_paused
 from fsdp_lowbit_state.schema.rules import Problem
 from fsdp_lowbit_state.storage import files, local, staging
-from fsdp_lowbit_state.tools import destination_checks, metadata_checks, verification
+from fsdp_lowbit_state.tools import destination_checks, export, metadata_checks, verification
 
-Target = Literal["torch", "dcp", "packed"]
+Target = Literal["torch", "dcp", "packed", "safetensors"]
 _RESERVED_DCP_KEY = re.compile(r"model|optimizer(_\d+)?")
 
 
@@ -46,6 +48,9 @@ def convert(
     *,
     to: Target,
     optimizer: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    config: files.PathLike | None = None,
+    max_shard_size: str | int | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> Conversion:
@@ -53,18 +58,26 @@ def convert(
 
     Args:
         to: ``"torch"`` writes one optimizer's portable state to a file. ``"dcp"`` and ``"packed"``
-            write a folder, with the weights and the other entries too.
+            write a folder, with the weights and the other entries too. ``"safetensors"`` writes the
+            weights and their config, in a folder that ``from_pretrained`` loads.
         optimizer: The key of the only optimizer to convert, if the checkpoint has several.
+        dtype: For safetensors, the dtype to which floating-point weights are cast.
+        config: For safetensors, a folder with the model's config, if the checkpoint has none.
+        max_shard_size: For safetensors, the most bytes in one file. By default ``"5GB"``.
         overwrite: Replace a file at ``destination``, or a folder that holds only a checkpoint.
         progress: Show a progress bar, if the standard error is a terminal.
 
     Raises:
         CheckpointError: The source is bad, or writing failed. The destination is then unchanged.
     """
-    if to not in ("torch", "dcp", "packed"):
-        raise CheckpointError(f"Expected to='torch', 'dcp' or 'packed', but got {to!r}.")
-    saved = newest.open_checkpoint(source)
-    target = Path(os.path.abspath(files.local_path(destination)))
+    if to not in get_args(Target):
+        raise CheckpointError(f"Expected to= one of {get_args(Target)}, but got {to!r}.")
+    if to == "safetensors":
+        options = export.Options.parse(dtype, max_shard_size, config)
+        return _export(source, destination, options, optimizer, overwrite, progress)
+    if (dtype, config, max_shard_size) != (None, None, None):
+        raise CheckpointError("--dtype, --config and --max-shard-size need --to safetensors.")
+    saved, target = newest.open_checkpoint(source), _absolute(destination)
     destination_checks.check(target, saved, overwrite)
     metadata_checks.require_usable(saved, metadata_checks.problems(saved))
     if saved.unknown_settings:
@@ -93,9 +106,38 @@ def convert(
             packed_writer.write(local.open_storage(new), saved, bar.update)
             if not saved.weights:
                 saved.notes.append('The checkpoint has no weights. Load it with weights="none".')
-        size = sum(file.stat().st_size for file in (new, *new.glob("*")) if file.is_file())
+        size = _size(new)
         destination_checks.check(target, saved, overwrite)  # it may have changed meanwhile
     return Conversion(str(saved.path), str(destination), to, size, left_out, problems, saved.notes)
+
+
+def _export(
+    source: files.PathLike,
+    destination: files.PathLike,
+    options: export.Options,
+    optimizer: str | None,
+    overwrite: bool,
+    progress: bool,
+) -> Conversion:
+    saved, target = newest.open_checkpoint(source, needs_optimizer=False), _absolute(destination)
+    if optimizer is not None:
+        _keep_one_optimizer(saved, optimizer)
+    plan = export.Export(saved, options)
+    destination_checks.check(target, saved, overwrite, plan.companions)
+    with staging.staged(target) as new:
+        plan.write(new, progress)
+        size = _size(new)
+        destination_checks.check(target, saved, overwrite, plan.companions)
+    paths = str(saved.path), str(destination)
+    return Conversion(*paths, "safetensors", size, plan.left_out, [], saved.notes)
+
+
+def _absolute(destination: files.PathLike) -> Path:
+    return Path(os.path.abspath(files.local_path(destination)))
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def _keep_one_optimizer(saved: Source, label: str | None) -> list[str]:

@@ -22,12 +22,17 @@ from support.routes import ROUTES
 from support.training import Run, Setup
 
 
-def load(run, target, folder, key):
+def load(run, target, folder, key, is_flattened=False):
     if target == "dcp":
-        model, optimizer = get_state_dict(run.model, run.optimizer)
+        options = StateDictOptions(flatten_optimizer_state_dict=is_flattened)
+        model, optimizer = get_state_dict(run.model, run.optimizer, options=options)
         dcp.load(state := {"model": model, key: optimizer}, checkpoint_id=folder / "dcp")
         set_state_dict(
-            run.model, run.optimizer, model_state_dict=state["model"], optim_state_dict=state[key]
+            run.model,
+            run.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state[key],
+            options=options,
         )
     elif target == "packed":
         report = fsdp_lowbit_state.load(folder / "packed", run.model, run.optimizer)
@@ -55,7 +60,8 @@ def round_trips(name, layout, route, is_wrapped, folder):
             assert tools.diff(source, folder / target).identical
         dist.barrier()
         resumed = Run(Setup(name, layout), seed=1)
-        load(resumed, target, folder, "optim" if route.startswith("dcp") else "optimizer")
+        key = "optim" if route.startswith("dcp") else "optimizer"
+        load(resumed, target, folder, key, is_flattened=route == "dcp-flatten")
         resumed.scheduler.load_state_dict(schedule)
         assert torch.equal(resumed.train(3).weights(), expected), target
 
@@ -79,6 +85,28 @@ def round_trips(name, layout, route, is_wrapped, folder):
 def test_an_exact_resume(name, layout, route, is_wrapped, tmp_path):
     case = (name, layout, route, is_wrapped)
     run_ranks(1 if layout == "single" else 2, round_trips, *case, tmp_path, fresh=not is_wrapped)
+
+
+def test_a_flattened_dcp_source_keeps_its_keys_for_stock_torch(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        first, second = ({"params": layer.parameters()} for layer in model)
+        optimizer = torch.optim.AdamW([first | {"lr": 0.5 + seed}, second])
+        model(torch.randn(4)).sum().backward()
+        optimizer.step()
+        options = StateDictOptions(flatten_optimizer_state_dict=True)
+        weights, state = get_state_dict(model, optimizer, options=options)
+        return {"model": weights, "optim": state | {"epoch": seed}}
+
+    def paths(name):
+        return dcp.FileSystemReader(tmp_path / name).read_metadata().planner_data
+
+    dcp.save(saved := build(0), checkpoint_id=tmp_path / "source")
+    tools.convert(tmp_path / "source", tmp_path / "out", to="dcp")
+    assert paths("out") == paths("source")
+    dcp.load(loaded := build(1), checkpoint_id=tmp_path / "out")
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
 
 def save_sharded(folder):

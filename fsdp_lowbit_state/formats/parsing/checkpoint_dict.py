@@ -6,18 +6,19 @@ from typing import Any
 
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.parsing import optimizer_state
-from fsdp_lowbit_state.formats.source import Source
+from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
 from fsdp_lowbit_state.formats.trees import Key
 from fsdp_lowbit_state.schema import names, state_dicts
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 _MODEL_KEY = re.compile(r"model(_state(_dict)?)?|state_dict|module|weights|net|network")
+_FLAT_PREFIXES = ("state.", "param_groups.")
 
 
 def add(source: Source, tree: Any, key: Key = ()) -> None:
     """Add the contents of ``tree``, which is at ``key`` in the checkpoint, to ``source``."""
-    optimizers = dict(_find_optimizers(source, tree, key))
-    source.optimizers += [optimizer_state.read(source, *item) for item in optimizers.items()]
+    optimizers = dict(_find_optimizers(tree, key))
+    source.optimizers += [_read_optimizer(source, *item) for item in optimizers.items()]
     taken = set(optimizers)
     source.models |= (models := dict(_find_models(tree, key, taken)))
     trained = names.NameIndex(str(name) for x in source.optimizers for name in x.parameters)
@@ -35,20 +36,30 @@ def add(source: Source, tree: Any, key: Key = ()) -> None:
     source.others.update(_other_entries(tree, key, taken))
 
 
-def _find_optimizers(source: Source, node: Any, key: Key) -> Iterator[tuple[Key, dict[str, Any]]]:
+def _find_optimizers(node: Any, key: Key) -> Iterator[tuple[Key, dict[str, Any]]]:
     fields = node if isinstance(node, dict) else {}
     entries = state.values() if isinstance(state := fields.get("state"), dict) else ()
     has_groups = isinstance(fields.get("param_groups"), list | tuple)
-    if has_groups or any(map(optimizer_state.is_entry, entries)):
+    if has_groups or any(map(optimizer_state.is_entry, entries)) or _flat_groups(fields):
         yield key, node
-    elif any(isinstance(name, str) and name.startswith("param_groups.") for name in fields):
-        source.notes.append(
-            "The state dict is flattened, so groups with equal settings are merged."
-        )
-        yield key, _unflatten(node)
     else:
         for name, child in trees.children(node):
-            yield from _find_optimizers(source, child, (*key, name))
+            yield from _find_optimizers(child, (*key, name))
+
+
+def _flat_groups(state_dict: Mapping[Any, Any]) -> dict[str, Any]:
+    return {key: x for key, x in state_dict.items() if str(key).startswith("param_groups.")}
+
+
+def _read_optimizer(source: Source, key: Key, state_dict: dict[str, Any]) -> SavedOptimizer:
+    if "param_groups" in state_dict or not (flat_groups := _flat_groups(state_dict)):
+        return optimizer_state.read(source, key, state_dict)
+    source.notes.append("The state dict is flattened, so groups with equal settings count as one.")
+    rest = {k: x for k, x in state_dict.items() if not str(k).startswith(_FLAT_PREFIXES)}
+    flat = {k: x for k, x in state_dict.items() if k not in rest}
+    optimizer = optimizer_state.read(source, key, rest | _unflatten(flat))
+    optimizer.flat_groups = flat_groups
+    return optimizer
 
 
 def _unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +79,8 @@ def _find_models(node: Any, key: Key, optimizers: set[Key]) -> Iterator[tuple[Ke
         return
     children = dict(trees.children(node))
     tensors = {k: x for k, x in children.items() if type(k) is str and isinstance(x, SavedTensor)}
-    if tensors and not any(other[: len(key)] == key for other in optimizers):
+    holds_model = any(_MODEL_KEY.fullmatch(str(k)) and type(x) is dict for k, x in children.items())
+    if tensors and not holds_model and not any(other[: len(key)] == key for other in optimizers):
         if len(model := {str(name): x for name, x in children.items()}) == len(children):
             yield key, model
         return

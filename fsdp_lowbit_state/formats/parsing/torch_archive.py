@@ -143,6 +143,7 @@ class _TreeBuilder:
 
     def __init__(self, entries: dict[str, ByteRange], max_values: int) -> None:
         self._entries, self._values_left = entries, max_values
+        self._views: dict[Any, SavedTensor] = {}  # so that tied weights are one object
 
     def build(self, value: Any) -> Any:
         self._values_left -= 1
@@ -184,8 +185,8 @@ class _TreeBuilder:
     def _tensor(self, saved: Opaque, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
         _, kind, key, device, _ = saved.args
         dtype = _storage_dtypes().get(kind.name) or DTYPES[rest[2].name]
-        shape, strides = self.build(shape), self.build(strides)
-        return strided_tensor(self._entries[f"data/{key}"], dtype, shape, strides, offset, device)
+        view = (self._entries[f"data/{key}"], dtype, self.build(shape), self.build(strides), offset)
+        return self._views.setdefault(view, strided_tensor(*view, device))
 
     def _tensor_subclass(self, base: Opaque, kind: type[Opaque], state: Any) -> Any:
         if kind.name.endswith(".ShardedTensor"):

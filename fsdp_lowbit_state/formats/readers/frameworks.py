@@ -1,25 +1,26 @@
 """Reads a checkpoint folder of accelerate or Trainer, whose parts may each have another format."""
 
 import itertools
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.formats.parsing import byte_ranges, checkpoint_dict, torch_archive
-from fsdp_lowbit_state.formats.readers import dcp, packed
+from fsdp_lowbit_state.formats.huggingface import configs
+from fsdp_lowbit_state.formats.parsing import checkpoint_dict, torch_archive
+from fsdp_lowbit_state.formats.readers import dcp, packed, safetensors
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed.catalog import is_packed
-from fsdp_lowbit_state.packed.format import datafile
 from fsdp_lowbit_state.schema.rules import Problem
-from fsdp_lowbit_state.storage.files import reading
-from fsdp_lowbit_state.tensors import layout
 
 TYPICAL_FILE = re.compile(
     r"optimizer(_\d+(_rank\d+)?\.bin|_\d+|\.bin|\.pt)|pytorch_model_fsdp(_\d+|\.bin)"
     r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth"
+)
+# What `save_pretrained` writes, and so Trainer with save_only_model=True.
+PRETRAINED_FILE = re.compile(
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|trainer_state\.json"
 )
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?(_rank\d+)?(\.bin|\.pt)?")
 _MODEL_FOLDER = re.compile(r"pytorch_model_fsdp_\d+")
@@ -40,7 +41,7 @@ def enclosing_checkpoint(folder: Path, root: Path) -> Path:
     return folder.parent if is_part else folder
 
 
-def read(folder: Path) -> Source:
+def read(folder: Path, needs_optimizer: bool = True) -> Source:
     paths = sorted(path for path in folder.iterdir() if not unfinished.MARKER.match(path.name))
     packed_models = [x for x in paths if _MODEL_FOLDER.fullmatch(x.name) and is_packed(x)]
     optimizers = [path for path in paths if _OPTIMIZER.fullmatch(path.name)]
@@ -48,16 +49,18 @@ def read(folder: Path) -> Source:
     parts = packed_models or list(filter(is_packed, optimizers)) or optimizers
     source = Source(folder, "", [])
     formats = dict.fromkeys([_add_part(source, path) for path in parts])
-    if not source.optimizers and any(folder.glob("global_step*")):
+    if not packed_models:
+        parts += _add_models(source, paths)
+    is_usable = source.optimizers or (source.models and not needs_optimizer)
+    if not is_usable and any(folder.glob("global_step*")):
         raise UnknownFormatError(f"{str(folder)!r} was saved by DeepSpeed. Use DeepSpeed's tools.")
-    if not source.optimizers:
+    if not source.optimizers and needs_optimizer:
         raise CheckpointError(
             f"{str(folder)!r} holds no optimizer state. The save was interrupted, or was made with "
             "save_only_model=True. Resume from an earlier checkpoint, or from the weights alone."
         )
 
     if not packed_models:
-        parts += _add_models(source, paths)
         # Models and optimizers are numbered alike. Only that tells identical models apart.
         models = [key for key in source.models if key != ("adapter_model",)]
         for optimizer, key in zip(source.optimizers, models, strict=False):
@@ -66,7 +69,7 @@ def read(folder: Path) -> Source:
     for name in ("scheduler.pt", "trainer_state.json") if framework == "Trainer" else ():
         if not (folder / name).exists():
             source.problems.append(Problem(f"Trainer's {name} is missing", _CUT_SHORT))
-    source.format = f"{framework}, {' and '.join(formats)}"
+    source.format = f"{framework}, {' and '.join(formats) or 'weights'}"
     ranks = sum(bool(re.fullmatch(r"(random_states|rng_state)(_\d+)?\.p..", p.name)) for p in paths)
     source.world_size = source.world_size or ranks or None
     source.ignored_files = [path.name for path in paths if path not in parts]
@@ -106,7 +109,8 @@ def _add_packed_part(source: Source, part: Source, name: str) -> None:
 
 def _add_models(source: Source, paths: list[Path]) -> list[Path]:
     """Add the first model as the weights and the rest as other entries. Return the paths read."""
-    models = {("adapter_model",): [path for path in paths if path.stem == "adapter_model"]}
+    of_adapter = configs.adapter_folder(source.path).iterdir()
+    models = {("adapter_model",): sorted(x for x in of_adapter if x.stem == "adapter_model")}
     for number in itertools.count():
         suffix = f"_{number}" if number else ""
         patterns = (pattern.format(number=number, suffix=suffix) for pattern in _WEIGHTS)
@@ -132,18 +136,6 @@ def _read_weights(source: Source, path: Path) -> dict[str, Any]:
     if path.is_dir():
         return dcp.read_tree(source, path)["model"]
     source.files.append(path)
-    return _read_safetensors(path) if path.suffix == ".safetensors" else torch_archive.load(path)
-
-
-def _read_safetensors(path: Path) -> dict[str, Any]:
-    file, tensors = byte_ranges.ByteRange.of_file(path), {}
-    with reading(path):
-        length = int.from_bytes(file.read(0, 8), "little")
-        entries = json.loads(bytes(file.read(8, min(length, datafile.MAX_HEADER_BYTES))))
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
-            storage = file.part(8 + length + start, stop - start)
-            dtype, strides = datafile.DTYPES[entry["dtype"]], layout.strides(layout.whole(shape))
-            tensors[name] = torch_archive.strided_tensor(storage, dtype, shape, strides, 0, "cpu")
-    return tensors
+    if path.suffix == ".safetensors":
+        return safetensors.read_tensors(source, path)
+    return torch_archive.load(path)

@@ -76,7 +76,12 @@ def write(folder: Path, source: Source, advance: bulk_reads.Advance) -> None:
             TensorProperties(value.dtype), torch.Size(value.shape), chunks
         )
 
-    parts = [source.weights, *map(_state_dict, source.optimizers)]
+    parts = [source.weights]
+    for optimizer in source.optimizers:
+        state_dict = _state_dict(optimizer)
+        if source.format == "dcp" and optimizer.flat_groups:
+            state_dict = _flattened(state_dict["state"], "state") | optimizer.flat_groups
+        parts.append(state_dict)
     # Check the sizes again, since parameters without state have now been given zeros.
     size_limits.check(source.path, trees.tensors(parts), source.stored_bytes())
     for key, tree in (*source.others.items(), *zip(_keys(source), parts, strict=True)):
@@ -111,6 +116,13 @@ def _state_dict(optimizer: SavedOptimizer) -> dict[str, Any]:
                 zeros = dict.fromkeys(moments, SavedTensor(shape, torch.float32))
                 state_dict["state"][name] = {"step": torch.tensor(0.0, device="cpu"), **zeros}
     return state_dict
+
+
+def _flattened(node: Any, key: str) -> dict[str, Any]:
+    """Join the keys of nested dicts, as ``flatten_optimizer_state_dict`` does."""
+    if not isinstance(node, dict):
+        return {key: node}
+    return {k: x for name in node for k, x in _flattened(node[name], f"{key}.{name}").items()}
 
 
 def _chunk_boxes(shape: layout.Shape) -> Iterator[layout.Box]:

@@ -79,10 +79,14 @@ def _header(arrays: Mapping[str, Tensor], metadata: Any) -> bytes:
             raise CheckpointError(f"{key!r} is {array.dtype}, which safetensors cannot hold.")
         start, end = end, end + array.nbytes
         entries[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    return encode_header(entries)
+
+
+def encode_header(entries: Mapping[str, Any]) -> bytes:
     text = _compact_json(entries).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{len(arrays)} arrays are too many for one file's header.")
+        raise CheckpointError(f"{len(entries)} arrays are too many for one file's header.")
     return len(text).to_bytes(8, "little") + text
 
 

@@ -1,0 +1,1 @@
+"""What transformers and peft expect of a model's folder. Neither library is imported here."""
