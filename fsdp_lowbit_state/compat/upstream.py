@@ -125,6 +125,19 @@ PACKED.add(
     "Names a new group by a count that differs between ranks.",
     "pytorch/pytorch#189073",
 )
+OFFLOADED_WRAPPERS = Feature(TORCH, "tensor subclasses under FSDP2")
+_STALE = "A gathered wrapper outlives a load, and nothing public reaches it."
+OFFLOADED_WRAPPERS.add(f"{_FSDP}:FSDPModule", _STALE, members="_get_fsdp_state")
+OFFLOADED_WRAPPERS.add(
+    f"{_FSDP}._fully_shard._fsdp_state:FSDPState",
+    f"{_STALE} Newer releases have _fsdp_param_groups too.",
+    members="_fsdp_param_group",
+)
+OFFLOADED_WRAPPERS.add(
+    f"{_FSDP}._fully_shard._fsdp_param:FSDPParam",
+    _STALE,
+    members="_unsharded_param offload_to_cpu sharded_param",
+)
 BACKGROUND = Feature(TORCH, "async_save", "packed.background")
 shut_down_group = BACKGROUND.add(
     "torch.distributed:ProcessGroup.shutdown", "Would end a group that a background save is using."
@@ -180,6 +193,12 @@ TORCHAO.add(
     "torchao.optim.subclass_8bit:OptimState8bit",
     "It and its 4-bit and fp8 siblings lack aten.maximum, which amsgrad needs.",
     members="implements codes scale qmap",
+)
+FLOAT8_TRAINING = Feature(TORCHAO.library, "float8 training")
+FLOAT8_TRAINING.add(
+    "torchao.float8.fsdp_utils:WeightWithDynamicFloat8CastTensor",
+    "Keeps the scale of the weight that a load replaces.",
+    members="_precomputed_scale",
 )
 
 BITSANDBYTES = Feature(Library("bitsandbytes", "0.48", "0.51"), "low-bit optimizers")

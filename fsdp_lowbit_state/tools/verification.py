@@ -8,6 +8,7 @@ from functools import partial
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import bulk_reads, newest
 from fsdp_lowbit_state.formats.source import SavedOptimizer, Source
+from fsdp_lowbit_state.packed.live.quantized import bitsandbytes
 from fsdp_lowbit_state.runtime import interruptions, threads
 from fsdp_lowbit_state.schema import algorithms, rules
 from fsdp_lowbit_state.schema.rules import Problem
@@ -87,7 +88,9 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     # A mask may hold infinity, so a weight that is not known to be trained is checked only for NaN.
     trained = {p.weight for optimizer in source.optimizers for p in optimizer.parameters.values()}
     for name, weight in source.weight_tensors().items():
-        if weight not in trained and math.isnan(ranges.get(weight, ValueRange()).low):
+        # 4-bit codes that are stored as floats often look like NaN.
+        is_codes = any(x in source.weights for x in bitsandbytes.four_bit_description_names(name))
+        if not (weight in trained or is_codes) and math.isnan(ranges.get(weight, ValueRange()).low):
             found.append(_BAD_WEIGHTS.about(name))
     return metadata_checks.merge(found)
 

@@ -1,6 +1,5 @@
-"""A packed checkpoint keeps what hooks, wrappers, freezing and quantization add to a run."""
+"""A packed checkpoint keeps what hooks, wrappers and freezing add to a run."""
 
-import bitsandbytes as bnb
 import pytest
 import torch
 from torch import nn
@@ -17,7 +16,7 @@ from fsdp_lowbit_state import (
     make_fsdp_checkpointable,
     save,
 )
-from fsdp_lowbit_state.packed.live import hooks, inventory
+from fsdp_lowbit_state.packed.live import hooks
 from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.training import local_weights, mesh_1d
@@ -207,41 +206,6 @@ def has_no_hooks(layout):
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_fsdp_s_own_hooks_do_not_count(layout):
     run_ranks(2, has_no_hooks, layout)
-
-
-def qlora(base_seed, seed, is_nested):
-    torch.manual_seed(base_seed)
-    options = {"compress_statistics": is_nested, "quant_storage": torch.float32}
-    base = bnb.nn.Linear4bit(256, 128, bias=False, quant_type="nf4", **options).to("cpu")
-    torch.manual_seed(seed)
-    return shard(nn.Sequential(base, nn.Linear(128, 2)), "fsdp2")
-
-
-def refuse_another_base(folder, is_nested):
-    before = (model := qlora(1, 1, is_nested))(torch.ones(1, 256))
-    with pytest.raises(InvalidStateError, match=r"'0\.weight.*were not touched"):
-        load(folder, model)
-    assert torch.equal(model(torch.ones(1, 256)), before)
-
-
-def load_over_a_base(folder):
-    x = torch.ones(1, 256)
-    for is_nested in (False, True):
-        save(folder, saved := qlora(0, 0, is_nested))
-        load(folder, resumed := qlora(0 if is_nested else 1, 1, is_nested))
-        assert torch.equal(resumed(x), saved(x))
-    refuse_another_base(folder, True)
-
-    with pytest.MonkeyPatch.context() as patch:  # as release 0.2.0 saved it
-        patch.setattr(inventory.Inventory, "_add_quant_states", lambda *args: None)
-        save(folder, saved := qlora(0, 0, False))
-    load(folder, resumed := qlora(0, 1, False))
-    assert torch.equal(resumed(x), saved(x))
-    refuse_another_base(folder, False)
-
-
-def test_a_sharded_4_bit_base_has_its_scales(tmp_path):
-    run_ranks(2, load_over_a_base, tmp_path)
 
 
 @pytest.mark.parametrize("saves_its_state", [True, False])

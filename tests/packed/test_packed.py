@@ -398,18 +398,9 @@ def test_a_quantized_base_model(base, weights, tmp_path):
     assert torch.equal(new(torch.ones(1, 64)), saved(torch.ones(1, 64)))
 
 
-def test_what_a_module_cannot_load_must_match(tmp_path):
-    saved, new = lora_on(_nf4, 0), lora_on(_nf4, 0)
-    for model, offset in ((saved, 0.25), (new, 0.75)):
-        model[0].weight.quant_state.offset.fill_(offset)
-    save(tmp_path, saved)
-    with pytest.raises(InvalidStateError, match=r"cannot load '0\.weight\.quant_state"):
-        load(tmp_path, new)
-
-
-def test_an_opaque_weight_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match="only dense, materialized, plain tensors"):
-        save(tmp_path, _int8())
+def test_a_sparse_weight_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="only dense, materialized tensors"):
+        save(tmp_path, nn.ParameterList([torch.eye(2).to_sparse()]))
 
 
 def test_factored_state_infinite_settings_and_empty_groups(tmp_path):

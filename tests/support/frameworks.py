@@ -31,6 +31,7 @@ from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
 from support.isolation import reset_libraries
 from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
+from support.quantized import in_4_bits
 from support.training import VOCABULARY, Block, Model, local_weights
 from support.versions import is_before
 
@@ -257,6 +258,8 @@ def _tokenizer():
 def _trainer(job, folder, save, resume, result):
     seed = 1 if resume else 0
     model = llama(0 if "lora" in job.options else seed)  # the frozen base is not in a checkpoint
+    if "4-bit" in job.options:
+        model = in_4_bits(model)
     if "lora" in job.options:
         torch.manual_seed(seed)
         lora = peft.LoraConfig(r=64, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")

@@ -170,9 +170,9 @@ class Run:
 
 
 def local_weights(model):
-    """This rank's shards, without the padding of flat parameters."""
-    shards = []
-    for param in model.parameters():
+    """This rank's shards, without the padding of flat parameters, and without a 4-bit base."""
+    shards, is_4_bit = [], any(hasattr(module, "quant_state") for module in model.modules())
+    for param in (param for param in model.parameters() if param.requires_grad or not is_4_bit):
         shard = getattr(param, "_local_tensor", param).detach().flatten()
         shards.append(shard[: len(shard) - getattr(param, "_shard_numel_padded", 0)])
     return torch.cat(shards).cpu()

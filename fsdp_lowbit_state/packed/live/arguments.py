@@ -1,6 +1,7 @@
 """Checks the arguments of a save or a load, and picks the weights that they ask for."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.optimizer import history
 from fsdp_lowbit_state.packed.live import inventory, shards
+from fsdp_lowbit_state.tensors.layout import Shape
 
 
 class Arguments:
@@ -44,13 +46,15 @@ class Arguments:
         self.rank, self.world_size = rank_map.own, len(ranks)
         self.inventory = inventory.Inventory(models, rank_map)
 
-        listed, live = self.inventory.shards, self.inventory.live
-        self.trained = {shard for tensor, shard in listed.items() if _is_trained(tensor)}
+        live, owners = self.inventory.live, self.inventory.owners
+        # A part of a quantized weight is trained, or is a buffer, if that weight is.
+        listed = [(owners.get(tensor, tensor), x) for tensor, x in self.inventory.shards.items()]
+        self.trained = {shard for tensor, shard in listed if _is_trained(tensor)}
         # If a hook hides a trained parameter, any tensor that a hook has made may stand for it.
-        if any(map(_is_trained, self.inventory.unlisted)):
-            self.trained |= {shard for tensor, shard in listed.items() if tensor not in live}
+        if any(map(_is_trained, self.inventory.unlisted.keys() - owners.values())):
+            self.trained |= {shard for tensor, shard in listed if tensor not in live}
         self.weights = []
-        for tensor, shard in listed.items():
+        for tensor, shard in listed:
             is_buffer = tensor in live and not isinstance(tensor, nn.Parameter)
             if weights == "all" or (self.trainable_only and (is_buffer or shard in self.trained)):
                 _require_plain(shard.name, shard.tensor)
@@ -61,6 +65,21 @@ class Arguments:
         for key in (*self.objects["extra"], *self.objects["per_rank"]):
             if not isinstance(key, str):
                 raise CheckpointError(f"Keys of extra and per_rank must be strings, not {key!r}.")
+
+    def resize(self, shapes: Mapping[shards.Shard, Shape]) -> None:
+        """Replace the shards of unsharded tensors with ones that have room for saved values."""
+        new = {
+            old: dataclasses.replace(
+                old,
+                tensor=old.tensor.new_empty(shape),
+                segments=(old.segments[0]._replace(shape=shape),),
+            )
+            for old, shape in shapes.items()
+            if old.tensor.shape != shape
+        }
+        listed = self.inventory.shards
+        listed |= {tensor: new[shard] for tensor, shard in listed.items() if shard in new}
+        self.weights = [new.get(shard, shard) for shard in self.weights]
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -76,5 +95,5 @@ def _require_plain(name: str, tensor: Tensor) -> None:
     if shards.is_opaque(tensor) or tensor.is_meta:
         raise CheckpointError(
             f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout} on "
-            f"{tensor.device}. A packed checkpoint holds only dense, materialized, plain tensors."
+            f"{tensor.device}. A packed checkpoint holds only dense, materialized tensors."
         )

@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardedStateDictCon
 from fsdp_lowbit_state.optimizer.parameters import name_of_key
 
 # Hooks of these libraries only gather, shard, rename or read old files, so they can be skipped.
-_LIBRARIES = ("torch.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+# The scales that bitsandbytes' hooks deal with are listed in `quantized`.
+_LIBRARIES = ("torch.", "lightning.", "lightning_fabric.", "pytorch_lightning.", "bitsandbytes.")
 
 
 def on_save(module: nn.Module) -> bool:

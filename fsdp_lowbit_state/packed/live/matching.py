@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import parameters, restoring
-from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
+from fsdp_lowbit_state.packed.format import manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import inventory, optimizers, shards
+from fsdp_lowbit_state.packed.live import optimizers, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
+from fsdp_lowbit_state.packed.live.quantized import checks
 from fsdp_lowbit_state.schema import names, param_groups, rules
 from fsdp_lowbit_state.tensors import layout
 
@@ -56,6 +55,8 @@ class LoadPlan:
             for live, saved in names.NameIndex(infos, self._saved.aliases).match(live_names).items()
         }
         self.matched: set[tuple[str, str]] = set()
+        of_model = {name: x for (section, name), x in self._saved_names.items() if section == MODEL}
+        checks.prepare_load(checkpoint, args, of_model)
         self.weights = self._match_weights()
         items = list(optimizers.optimizer_shards(adapters, args.inventory))
         for item in items:
@@ -86,12 +87,6 @@ class LoadPlan:
                 self.matched.update((MODEL, name) for name in saved_names)
             elif saved_names or shard.name not in args.inventory.optional:
                 found[shard] = self._match_shard(MODEL, shard)
-
-        for codes, quant_state in args.inventory.quant_states.items():
-            # A layer can load only its absmax. Without a saved absmax, not even the codes can load.
-            fixed = [shard for key, shard in quant_state.items() if not key.endswith("absmax")]
-            for shard in found.keys() & (fixed if quant_state["absmax"] in found else [codes]):
-                _require_equal(shard.tensor.reshape(-1), found[shard])
         return found
 
     def _match_shard(self, section: str, shard: shards.Shard) -> list[Selection]:
@@ -226,14 +221,3 @@ class LoadPlan:
 
 def _missing_error(name: str, where: str, advice: str) -> InvalidStateError:
     return InvalidStateError(f"The checkpoint has no {name!r} in the {where}. {advice}")
-
-
-def _require_equal(live: torch.Tensor, selections: Sequence[Selection]) -> None:
-    """Check that a flat tensor which the model cannot load already has the saved bytes."""
-    for selection in selections:
-        start = selection.target_start
-        for saved in selection.tensor(records.VALUES, live.dtype).chunks(selection.box):
-            current = live[start : start + len(saved)].cpu()
-            if not torch.equal(datafile.as_bytes(current), datafile.as_bytes(saved)):
-                raise inventory.unloadable_error(selection.name)
-            start += len(saved)

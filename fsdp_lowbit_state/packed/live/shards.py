@@ -73,7 +73,7 @@ def of_tensor(name: str, value: Tensor, ranks: RankMap) -> Shard:
     if isinstance(value, DTensor):
         layout, holders = _grid(name, value, ranks)
         topology = _describe(value.placements, value.device_mesh.shape)
-    segments, local = (Segment(name, tuple(value.shape), layout),), _detached(sharding.local(value))
+    segments, local = (Segment(name, tuple(value.shape), layout),), _detached(_local(value))
     piece, is_parameter = holders.index(ranks.own), isinstance(value, nn.Parameter)
     return Shard(local, segments, piece, holders, topology, is_parameter)
 
@@ -89,7 +89,7 @@ def _grid(name: str, value: DTensor, ranks: RankMap) -> tuple[Grid, tuple[int, .
         holders = ranks.of_mesh(mesh, dims)
         boxes = grid.boxes(tuple(value.shape), holders.index(ranks.own))
         is_plain = not any(hasattr(cut, "split_factor") for cut in cuts.values())
-        if sum(map(numel, boxes)) == value.to_local().numel() and (
+        if sum(map(numel, boxes)) == _local(value).numel() and (
             is_plain or boxes in ([], [sharding.box(value)])
         ):
             return grid, holders
@@ -107,6 +107,11 @@ def _describe(placements: Any, mesh_shape: Shape) -> str:
 def is_opaque(tensor: Tensor) -> bool:
     """Whether a tensor is sparse, or is a subclass that wraps other tensors."""
     return hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """`to_local` may return a view, which for a wrapper is another object, or is not supported."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _detached(tensor: Tensor) -> Tensor:
