@@ -11,9 +11,10 @@ from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import counters, inventory, naming, optimizers, ordering, shards
+from fsdp_lowbit_state.packed.live import counters, naming, optimizers, ordering, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.live.changes import Changes, Key, Options
+from fsdp_lowbit_state.packed.live.quantized import checks
 from fsdp_lowbit_state.schema import param_groups, rules
 from fsdp_lowbit_state.tensors import layout
 
@@ -64,6 +65,8 @@ class LoadPlan:
         self.changes = Changes(labels=dict(self._names.renamed))
         self.matched: set[Key] = set()
         self.partial: set[tuple[str, shards.Shard]] = set()
+        of_model = {name: x for (section, name), x in self._saved_names.items() if section == MODEL}
+        checks.prepare_load(checkpoint, args, of_model)
         self.weights = self._match_weights()
         items = list(optimizers.optimizer_shards(adapters, args.inventory))
         self._match_twins()
@@ -98,12 +101,6 @@ class LoadPlan:
                 self.matched.update((MODEL, name) for name in saved_names)
             elif saved_names or shard.name not in args.inventory.optional:
                 found[shard] = self._match_shard(MODEL, shard)
-
-        for codes, quant_state in args.inventory.quant_states.items():
-            # A layer can load only its absmax. Without a saved absmax, not even the codes can load.
-            fixed = [shard for key, shard in quant_state.items() if not key.endswith("absmax")]
-            for shard in found.keys() & (fixed if quant_state["absmax"] in found else [codes]):
-                _require_equal(shard.tensor.reshape(-1), found[shard])
         return found
 
     def _match_twins(self) -> None:
@@ -303,14 +300,3 @@ class LoadPlan:
                 group = self._own_groups.get((group.optimizer, group.position), group)
             groups.append(group)
         return groups
-
-
-def _require_equal(live: torch.Tensor, selections: Sequence[Selection]) -> None:
-    """Check that a flat tensor which the model cannot load already has the saved bytes."""
-    for selection in selections:
-        start = selection.target_start
-        for saved in selection.tensor(records.VALUES, live.dtype).chunks(selection.box):
-            current = live[start : start + len(saved)].cpu()
-            if not torch.equal(datafile.as_bytes(current), datafile.as_bytes(saved)):
-                raise inventory.unloadable_error(selection.name)
-            start += len(saved)
