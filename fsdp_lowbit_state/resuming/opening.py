@@ -25,7 +25,6 @@ from fsdp_lowbit_state.tools import metadata_checks
 _EXTRA_FILE = re.compile(
     r"scheduler(_\d+)?\.(pt|bin)|scaler\.pt|custom_checkpoint_\d+\.pkl|trainer_state\.json"
 )
-_ADAPTERS = ("adapter_model",)
 
 
 def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
@@ -34,7 +33,7 @@ def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
     Packed parts are read as packed checkpoints. As a `Source` they would lose each rank's own
     values, and their codes would be decoded instead of copied.
     """
-    found = _find(local_path(path))
+    found = _find(local_path(path), needs_state)
     if found.name == manifest.NAME:
         found = found.parent
     if catalog.is_packed(found):
@@ -46,14 +45,13 @@ def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
         unfinished.require_finished(found)
         source = Source(found, "packed", [])
     else:
-        source = newest.open_checkpoint(found)
+        source = newest.open_checkpoint(found, needs_optimizer=needs_state)
+    _choose_weights(source)
     packed = models or _packed_parts(found, "optimizer")
     if packed or not needs_state:
         source.optimizers = []
     else:
         _require_usable_state(source)
-    if not source.weights and _ADAPTERS in source.others:
-        source.weights, source.weights_key = source.others.pop(_ADAPTERS), _ADAPTERS
     if models or source.ignored_files:
         source.others |= _read_extra_files(found)
 
@@ -62,17 +60,34 @@ def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
     return JoinedCheckpoint([*parts, rest]) if parts else rest
 
 
-def _find(given: Path) -> Path:
+def _find(given: Path, needs_state: bool) -> Path:
     if not given.exists():
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
-        return given if detection.reader_for(given) else newest._newest(given)
+        is_checkpoint = detection.reader_for(given, needs_state)
+        return given if is_checkpoint else newest._newest(given, needs_state)
 
 
 def _packed_parts(folder: Path, stem: str) -> list[Path]:
     """The packed checkpoints in a framework's folder, in the order of their numbers."""
     paths = (x for x in folder.glob(f"{stem}_*") if re.fullmatch(rf"{stem}_\d+", x.name))
     return sorted(filter(catalog.is_packed, paths), key=lambda x: (len(x.name), x.name))
+
+
+def _choose_weights(source: Source) -> None:
+    """If no key suggests a model, take the only dict of tensors that has the trained shapes.
+
+    That may be peft's adapters, a bare state dict, or a model under a key of the user's own.
+    """
+    trained = {x.shape for own in source.optimizers for x in own.parameters.values() if x.moments}
+    found = [
+        key
+        for key, model in source.models.items()
+        if key in source.others and trained <= {x.shape for x in trees.tensors(model)}
+    ]
+    if not source.weights and len(found) == 1:
+        source.weights, source.weights_key = source.models[found[0]], found[0]
+        del source.others[source.weights_key]
 
 
 def _read_extra_files(folder: Path) -> dict[trees.Key, Any]:

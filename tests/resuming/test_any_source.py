@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import bitsandbytes as bnb
 import pytest
 import safetensors.torch
 import torch
@@ -288,7 +289,7 @@ def test_other_entries_come_back_unless_large_or_code(tmp_path, monkeypatch):
     monkeypatch.setattr(packed_writer, "MAX_OBJECT_BYTES", 1000)
     model, optimizer = trained_linear()
     (scheduler := torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])).last_epoch = 2
-    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
+    state = {"critic": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
     state |= {
         "scheduler": scheduler.state_dict(),
         "args": argparse.Namespace(),
@@ -342,6 +343,28 @@ def test_bad_state_is_refused_and_the_weights_still_load(damage, error, message,
         load(tmp_path / "a.pt", *(new := trained_linear()))
     load(tmp_path / "a.pt", new[0])
     assert torch.equal(new[0].weight, model.weight)
+
+
+@pytest.mark.parametrize("name", [".", "model.safetensors", "weights.pt"])
+def test_weights_alone(name, tmp_path):
+    old = frameworks.llama(0)
+    old.save_pretrained(tmp_path)
+    torch.save(old.state_dict(), tmp_path / "weights.pt")
+    load(tmp_path / name, model := frameworks.llama(1))
+    torch.testing.assert_close(model.state_dict(), old.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("suffix", ["", ".pt"])
+def test_quantized_weights_under_new_names_beside_a_new_layer(suffix, tmp_path):
+    def layer():
+        return bnb.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu")
+
+    old, path = nn.ModuleDict({"a": layer(), "gone": layer()}), tmp_path / f"saved{suffix}"
+    torch.save(old.state_dict(), path) if suffix else save(path, old)
+    model, x = nn.ModuleDict({"b": layer(), "new": layer()}), torch.ones(1, 64)
+    expected = old.a(x), model.new(x)
+    assert "model/new.weight" in load(path, model, strict=False, rename={"a": "b"}).missing
+    torch.testing.assert_close((model.b(x), model.new(x)), expected, rtol=0, atol=0)
 
 
 def test_a_path_without_a_checkpoint_is_refused(tmp_path):
