@@ -133,6 +133,19 @@ PACKED.add(
     "Names a new group by a count that differs between ranks.",
     "pytorch/pytorch#189073",
 )
+OFFLOADED_WRAPPERS = Feature(TORCH, "tensor subclasses under FSDP2")
+_STALE = "A gathered wrapper outlives a load, and nothing public reaches it."
+OFFLOADED_WRAPPERS.add(f"{_FSDP}:FSDPModule", _STALE, members="_get_fsdp_state")
+OFFLOADED_WRAPPERS.add(
+    f"{_FSDP}._fully_shard._fsdp_state:FSDPState",
+    f"{_STALE} Newer releases have _fsdp_param_groups too.",
+    members="_fsdp_param_group",
+)
+OFFLOADED_WRAPPERS.add(
+    f"{_FSDP}._fully_shard._fsdp_param:FSDPParam",
+    _STALE,
+    members="_unsharded_param offload_to_cpu sharded_param",
+)
 BACKGROUND = Feature(TORCH, "async_save", "packed.background")
 shut_down_group = BACKGROUND.add(
     "torch.distributed:ProcessGroup.shutdown", "Would end a group that a background save is using."
@@ -188,6 +201,12 @@ TORCHAO.add(
     "torchao.optim.subclass_8bit:OptimState8bit",
     "It and its 4-bit and fp8 siblings lack aten.maximum, which amsgrad needs.",
     members="implements codes scale qmap",
+)
+FLOAT8_TRAINING = Feature(TORCHAO.library, "float8 training")
+FLOAT8_TRAINING.add(
+    "torchao.float8.fsdp_utils:WeightWithDynamicFloat8CastTensor",
+    "Keeps the scale of the weight that a load replaces.",
+    members="_precomputed_scale",
 )
 
 BITSANDBYTES = Feature(Library("bitsandbytes", "0.48", "0.51"), "low-bit optimizers")
@@ -261,6 +280,11 @@ _TORN = "Does not notice a save that was cut short.", "huggingface/transformers#
 TRAINER.add(_TRAINER, *_TORN, members="_get_output_dir _push_from_checkpoint save_model")
 save_checkpoint = TRAINER.add(f"{_TRAINER}._save_checkpoint", *_TORN)
 load_from_checkpoint = TRAINER.add(f"{_TRAINER}._load_from_checkpoint", *_TORN)
+TRAINER.add(
+    "transformers.modeling_utils:PreTrainedModel",
+    "Only save_pretrained, which needs the weights, writes a model's code or its adapter's config.",
+    members="_auto_class _hf_peft_config_loaded",
+)
 save_optimizer = TRAINER.add(f"{_TRAINER}._save_optimizer_and_scheduler", "Cannot pack the state.")
 load_optimizer = TRAINER.add(
     f"{_TRAINER}._load_optimizer_and_scheduler", "Skips missing files, and reads onto the GPU."

@@ -34,6 +34,49 @@ def unwrappings(names: Collection[str]) -> Iterator[dict[str, str]]:
         forms = {name: form.removeprefix(prefix) for name, form in forms.items()}
 
 
+def renamed(parts: Iterable[Collection[str]], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """Replace prefixes, all at once, and return the new form of each name that changes.
+
+    A prefix is whole dotted components, and the longest one wins. The empty prefix is the root. A
+    prefix may leave out the wrappers, which then stay.
+
+    Args:
+        parts: The names of the weights, and then any other lists, which may be wrapped otherwise.
+
+    Raises:
+        ValueError: A prefix matches no name, or two names would become equal.
+    """
+    unwrapped: dict[str, str] = {}
+    for part in parts:
+        unwrapped = [*unwrappings(part)][-1] | unwrapped
+    rules = [(_dotted(old), _dotted(new)) for old, new in prefixes.items()]
+    changed = {}
+    for old, new in sorted(rules, key=lambda rule: len(rule[0])):
+        found = {}
+        for name, bare in unwrapped.items():
+            if f"{bare}.".startswith(old):
+                wrappers = without_inner_wrappers(name).removesuffix(bare)
+                found[name] = wrappers + new + f"{bare}.".removeprefix(old)
+            elif f"{name}.".startswith(old):
+                found[name] = new + f"{name}.".removeprefix(old)
+        if not found:
+            roots = sorted({bare.partition(".")[0] for bare in unwrapped.values()})
+            raise ValueError(
+                f"no saved name starts with {old[:-1]!r}. A prefix is whole dotted components, "
+                f"and the saved names start with {roots[:10]}"
+            )
+        changed.update({name: form[:-1] for name, form in found.items()})
+
+    owners: dict[str, str] = {}
+    for name in sorted(unwrapped):
+        if (other := owners.setdefault(new := changed.get(name, name), name)) != name:
+            raise ValueError(
+                f"{other!r} and {name!r} would both be called {new!r}. To leave one of them out, "
+                "rename it to a name that the model lacks, and pass strict=False"
+            )
+    return {name: new for name, new in changed.items() if new != name}
+
+
 class NameIndex:
     """One model's names, among which the names of another model can be looked up.
 
@@ -74,6 +117,10 @@ class NameIndex:
     @functools.cached_property
     def _lookups(self) -> list[dict[str, str]]:
         return _lookups(self._spellings)
+
+
+def _dotted(prefix: str) -> str:
+    return f"{prefix.strip('.')}.".lstrip(".")
 
 
 def _bare(name: str) -> str:
