@@ -18,7 +18,7 @@ from torch.serialization import safe_globals
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.integrations import folders, loading, peft
+from fsdp_lowbit_state.integrations import folders, four_bit_scales, loading, peft
 from fsdp_lowbit_state.optimizer import attach, history
 from fsdp_lowbit_state.optimizer.wrappers import require_stateless_wrappers, unwrap
 from fsdp_lowbit_state.packed import api, catalog
@@ -93,6 +93,9 @@ def _save_fsdp_model(
         ):
             save(adapter_only and not is_gathered, *args, **kwargs)
             folders.remove_packed(folder)
+        if _weights(model, adapter_only) == "all":
+            with failing_together():
+                four_bit_scales.save(four_bit_scales.file_in(output_dir, model_index), model)
 
 
 @upstream.save_fsdp_optimizer.patch
@@ -144,7 +147,10 @@ def _load_fsdp_model(
         elif not use_dcp:
             _read_rank_file(input_dir, FSDP_MODEL_NAME, model_index)
     is_fsdp1_lora = adapter_only and not accelerator.is_fsdp2 and is_peft_model(model)
+    scales = four_bit_scales.file_in(input_dir, model_index)
+    has_base = _weights(model, adapter_only) == "all"
     with (
+        four_bit_scales.restoring(scales, model) if has_base else contextlib.nullcontext(),
         contextlib.nullcontext() if use_dcp else allowing_sharded_tensors(),
         peft.restoring_adapters(model) if is_fsdp1_lora else contextlib.nullcontext(),
         _trainable_only() if is_gathered else contextlib.nullcontext(),

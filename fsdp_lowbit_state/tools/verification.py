@@ -88,11 +88,18 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     # A mask may hold infinity, so a weight that is not known to be trained is checked only for NaN.
     trained = {p.weight for optimizer in source.optimizers for p in optimizer.parameters.values()}
     for name, weight in source.weight_tensors().items():
-        # 4-bit codes that are stored as floats often look like NaN.
-        is_codes = any(x in source.weights for x in bitsandbytes.four_bit_description_names(name))
-        if not (weight in trained or is_codes) and math.isnan(ranges.get(weight, ValueRange()).low):
+        has_nan = math.isnan(ranges.get(weight, ValueRange()).low)
+        if has_nan and weight not in trained and not _holds_4_bit_codes(source, name, weight):
             found.append(_BAD_WEIGHTS.about(name))
     return metadata_checks.merge(found)
+
+
+def _holds_4_bit_codes(source: Source, name: str, weight: SavedTensor) -> bool:
+    """bitsandbytes may store its codes as one column of floats, many of which look like NaN."""
+    if any(key in source.weights for key in bitsandbytes.four_bit_description_names(name)):
+        return True
+    has_scales = any(file.startswith(bitsandbytes.SCALES_FILE) for file in source.ignored_files)
+    return has_scales and weight.shape[1:] == (1,)
 
 
 def _as_problem(error: CheckpointError) -> Problem:

@@ -14,11 +14,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
 
 from fsdp_lowbit_state import InvalidStateError, PackedReader, load, save
 from fsdp_lowbit_state.packed.live.inventory import Inventory
 from support.quantized import WIDTH, Run, around, check_refused, check_resume, rank, shard
 from support.ranks import run_ranks
+from support.training import mesh_1d
 
 OLD = Path(__file__).parent / "four_bit_layers"
 
@@ -193,6 +196,24 @@ def test_a_sharded_4_bit_layer_resumes(layout, weights, nested, storage, rank_de
 @pytest.mark.parametrize("layout", ["fsdp1-offload", "fsdp1-flat-offload", "fsdp2-offload"])
 def test_an_offloaded_4_bit_layer_resumes(layout, gpu, tmp_path):
     run_ranks(2, resume_sharded, layout, gpu, True, torch.bfloat16, "all", tmp_path)
+
+
+def resume_unsharded_base(layer, layout, folder):
+    def start(seed):
+        model = around(LAYERS[layer], seed)
+        if layout == "fsdp1":
+            return Run(FSDP(model, ignored_states=[model[1]], device_id=torch.device("cpu")))
+        ignored = set(model[1].parameters())
+        return Run(fully_shard(model, mesh=mesh_1d("cpu"), ignored_params=ignored))
+
+    check_resume(start, folder)
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("layer", ["nf4-nested", "int8"])
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_integer_codes_that_fsdp_ignores(layer, layout, tmp_path):
+    run_ranks(2, resume_unsharded_base, layer, layout, tmp_path)
 
 
 def resume_replicated(layer, folder):

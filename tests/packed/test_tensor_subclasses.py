@@ -1,5 +1,6 @@
 """torchao's tensor subclasses, and any other wrapper, come back exactly over another base."""
 
+import argparse
 import functools
 import json
 
@@ -344,11 +345,17 @@ def test_nested_wrappers_in_a_buffer(tmp_path):
     with pytest.raises(InvalidStateError, match="codes_context was 1, and is now 2"):
         load(tmp_path, build(1.0, power=2))
 
+    save(tmp_path, build(1.0, argparse.Namespace(bits=4)))
+    with pytest.raises(InvalidStateError, match=r"was .*'bits': 4.*, and is now .*'bits': 8"):
+        load(tmp_path, build(1.0, argparse.Namespace(bits=8)))
+
 
 def scale_each_shard(scale_shape, folder):
+    power = 1 if scale_shape else 1 + rank()  # the context may depend on the rank too
+
     def build(value, placement):
         local = torch.full((2, 4) if placement == Shard(0) else (4, 2), value)
-        scaled = Scaled(local, torch.full(scale_shape, value + rank() / 1e4))
+        scaled = Scaled(local, torch.full(scale_shape, value + rank() / 1e4), power)
         return holding(DTensor.from_local(scaled, mesh_1d("cpu"), [placement]))
 
     save(folder, saved := build(1.0, Shard(0)))

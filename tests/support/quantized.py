@@ -47,11 +47,11 @@ def around(make_layer, seed, base_seed=None):
     return nn.Sequential(nn.Linear(8, WIDTH), layer, nn.Linear(WIDTH, 6))
 
 
-def in_4_bits(model):
+def in_4_bits(model, quant_type="nf4"):
     """Quantize a model of transformers as users do, with codes that FSDP can shard."""
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
+        bnb_4bit_quant_type=quant_type,
         bnb_4bit_use_double_quant=True,
         bnb_4bit_quant_storage=model.dtype,
     )
@@ -81,7 +81,8 @@ class Run:
 
     @torch.no_grad()
     def outputs(self):
-        assert (outputs := self.forward(99).cpu()).isfinite().all()
+        outputs = self.forward(99).cpu()
+        assert outputs.isfinite().all()
         return outputs
 
 

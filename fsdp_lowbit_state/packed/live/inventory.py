@@ -167,8 +167,8 @@ class Inventory:
     def restore_module_state(self, objects: Mapping[str, Any], loaded: Container[Shard]) -> None:
         """Bring all that the models hold beside their own tensors in line with the load."""
         for weight in self.quantized.values():
-            if self.shards[weight.description] in loaded:
-                weight.finish_load(self.shards)
+            if (description := self.shards[weight.description]) in loaded:
+                weight.finish_load(description.tensor)
         for tensor, wrapper in self._training_wrappers.items():
             if self.shards.get(tensor) in loaded:
                 subclasses.drop_cached_scale(wrapper)
@@ -184,7 +184,8 @@ class Inventory:
         def is_loaded(tensor: Tensor) -> bool:
             if tensor in self.owners:  # a scale that a hook has listed
                 return False
-            return self.shards.get(self._descriptions.get(tensor, tensor)) in loaded
+            key = tensor if tensor in self.shards else self._descriptions.get(tensor, tensor)
+            return self.shards.get(key) in loaded
 
         def restored(state_dict: _StateDict) -> dict[str, Any]:
             _, entries, name_of = state_dict

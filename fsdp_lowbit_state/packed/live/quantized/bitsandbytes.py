@@ -19,29 +19,41 @@ from fsdp_lowbit_state.packed.live.shards import RankMap, Shard, of_tensor
 from fsdp_lowbit_state.tensors.layout import Shape
 
 FOUR_BIT, EIGHT_BIT = "bitsandbytes 4-bit", "bitsandbytes 8-bit"
+SCALES_FILE = "four_bit_scales"  # how the name of the file beside stock weights starts
 
 
 class FourBitWeight(QuantizedWeight):
-    """A weight with a ``QuantState``. Its description also holds the offset of nested scales."""
+    """A weight with a ``QuantState``. Its description also holds the offset of nested scales.
+
+    Attributes:
+        tensors: The parts, by their keys in the ``QuantState``.
+    """
 
     def __init__(
         self, layer: nn.Module, state: Any, name: str, codes: Shard, ranks: RankMap
     ) -> None:
         self._layer, self._state, self.name = layer, state, name
-        tensors = state.as_dict(packed=True)
-        key = f"quant_state.bitsandbytes__{state.quant_type}"
+        self.tensors = tensors = state.as_dict(packed=True)
+        self._description_key = key = f"quant_state.bitsandbytes__{state.quant_type}"
         if state.nested:
             tensors[key] = weights.padded(bytes(tensors[key].tolist()))
-        self.description, self._nested_codebook = tensors[key], tensors.get("nested_quant_map")
+        self.description = tensors[key]
         self.parts = {x: of_tensor(f"{name}.{key}", x, ranks) for key, x in tensors.items()}
         self.settings = four_bit_settings(weights.parse(self.description), codes.tensor.dtype)
 
-    def finish_load(self, filled: Mapping[Tensor, Shard]) -> None:
+    def load(self, saved: Mapping[str, Tensor]) -> None:
+        """Take the ``tensors`` of a weight that has the same settings."""
+        for key, tensor in self.tensors.items():
+            if key != self._description_key:
+                tensor.copy_(saved[key])
+        self.finish_load(saved[self._description_key])
+
+    def finish_load(self, description: Tensor) -> None:
         state = self._state
         if state.nested:
-            offset = weights.parse(filled[self.description].tensor)["nested_offset"]
+            offset = weights.parse(description)["nested_offset"]
             state.offset = state.offset.new_tensor(offset, dtype=torch.float32)
-            state.state2.code = self._nested_codebook
+            state.state2.code = self.tensors["nested_quant_map"]  # which was a copy
         # After a `deepcopy` the layer has a state of its own, which it would use under FSDP.
         if _quant_state(self._layer) is not None:
             self._layer.quant_state = state
@@ -59,7 +71,7 @@ class EightBitWeight(QuantizedWeight):
         self.parts = {tensor: of_tensor(own, tensor, ranks) for tensor, own in tensors.items()}
         self.settings = eight_bit_settings(0, codes.segments[0].shape)
 
-    def finish_load(self, filled: Mapping[Tensor, Shard]) -> None:
+    def finish_load(self, description: Tensor) -> None:
         for holder in self._holders:  # they may hold copies, such as after a `deepcopy`
             if holder.SCB is not None:
                 holder.CB, holder.SCB = self._codes, self._scales

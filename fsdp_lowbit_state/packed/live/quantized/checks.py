@@ -93,7 +93,7 @@ class _Checker:
                 )
         elif description is not None:
             settings = self._settings(saved_name, description)
-            _require_same_settings(weight, settings)
+            require_same_settings(weight, settings)
             self._require_parts(weight, settings)
         elif not self._has_only_codes(weight, saved_name):
             raise InvalidStateError(
@@ -111,7 +111,10 @@ class _Checker:
 
     def _settings(self, name: str, description: str) -> Settings:
         """Read how a saved weight was quantized."""
-        values = self._tensor(description).load()
+        checkpoint, own = self._checkpoint, []
+        if self._differs(description) and checkpoint.manifest.world_size == self._args.world_size:
+            own = checkpoint.select_version(self._args.rank, MODEL, description)
+        values = (own[0].tensor(records.VALUES) if own else self._tensor(description)).load()
         try:
             if name not in self._infos:
                 return {"format": None} | weights.parse(values)
@@ -135,8 +138,7 @@ class _Checker:
                 )
             shapes = (self._infos[name].shape, shard.segments[0].shape)
             is_resized = shapes[0] != shapes[1] and tensor is not weight.description
-            differs = full_name(MODEL, name) in self._checkpoint.manifest.differing
-            if (is_resized or differs) and not is_same_layout:
+            if (is_resized or self._differs(name)) and not is_same_layout:
                 raise InvalidStateError(
                     f"{weight.name!r} cannot be resharded, because each rank had its own "
                     f"{shard.name!r}, which is not a slice of one tensor. Load on the layout of "
@@ -171,6 +173,10 @@ class _Checker:
                 start += len(saved)
         return True
 
+    def _differs(self, name: str) -> bool:
+        """Whether the replicas of a saved tensor differed."""
+        return full_name(MODEL, name) in self._checkpoint.manifest.differing
+
     def _tensor(self, name: str, box: layout.Box | None = None) -> SavedTensor:
         return self._checkpoint.select(MODEL, name, box).tensor(records.VALUES)
 
@@ -178,7 +184,7 @@ class _Checker:
         return self._checkpoint.select_first_element(MODEL, name).tensor(records.VALUES).dtype
 
 
-def _require_same_settings(weight: QuantizedWeight, saved: Settings) -> None:
+def require_same_settings(weight: QuantizedWeight, saved: Settings) -> None:
     """A setting that only one side has comes from another release of the library."""
     for key, value in weight.settings.items():
         if key != "sharding" and saved.get(key, value) != value:

@@ -28,6 +28,7 @@ from fsdp_lowbit_state.packed.live.shards import RankMap, Segment, Shard, of_ten
 from fsdp_lowbit_state.tensors.layout import Grid
 
 DESCRIPTION = ".quantization"  # follows the weight's name
+_SCALAR = bool | int | float | str | None
 
 # These hold the weight itself, and quantize it only on its way into a matmul or an all-gather.
 _TRAINING_WRAPPERS = {
@@ -41,7 +42,8 @@ _CUT_WITH_ROWS = {"NF4Tensor": ("quantized_data", "quantized_scalers", "quantiza
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    return hasattr(tensor, "__tensor_flatten__") and not isinstance(tensor, DTensor)
+    is_dense = tensor.layout == torch.strided and not isinstance(tensor, DTensor)
+    return is_dense and hasattr(tensor, "__tensor_flatten__")
 
 
 def is_training_wrapper(tensor: Tensor) -> bool:
@@ -52,6 +54,7 @@ def is_training_wrapper(tensor: Tensor) -> bool:
 
 def unwrapped(shard: Shard) -> Shard:
     """A training wrapper's weight as a plain tensor, which therefore loads with or without one."""
+    upstream.FLOAT8_TRAINING.require()
     wrapper: Any = shard.tensor
     inner = getattr(wrapper, wrapper.__tensor_flatten__()[0][0])
     return dataclasses.replace(shard, tensor=inner.detach())
@@ -59,7 +62,6 @@ def unwrapped(shard: Shard) -> Shard:
 
 def drop_cached_scale(wrapper: Any) -> None:
     """A scale of the old weight is wrong. Without one, the next all-gather computes it."""
-    upstream.FLOAT8_TRAINING.require()
     if hasattr(wrapper, "_precomputed_scale"):
         wrapper._precomputed_scale = None
 
@@ -71,7 +73,6 @@ def drop_gathered_wrappers(models: Sequence[nn.Module]) -> None:
     """
     for module in nn.ModuleList(models).modules():
         if isinstance(module, FSDPModule):
-            upstream.OFFLOADED_WRAPPERS.require()
             state: Any = module._get_fsdp_state()
             groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]
             for param in (param for group in groups if group for param in group.fsdp_params):
@@ -88,6 +89,7 @@ class WrappedWeight(QuantizedWeight):
     """
 
     def __init__(self, value: Tensor, outer: Shard, ranks: RankMap) -> None:
+        upstream.OFFLOADED_WRAPPERS.require()
         self.name, self.parts, self._ranks = outer.name, {}, ranks
         self.settings = {"format": type(outer.tensor).__name__, "shape": list(value.shape)}
         module, dot, attribute = outer.name.rpartition(".")
@@ -151,7 +153,7 @@ def _inner_shard(outer: Shard, name: str, attribute: str, inner: Tensor, ranks: 
 def _whole_size(
     wrapper: Tensor, attribute: str, inner: Tensor, dim: int, size: int, count: int
 ) -> int | None:
-    """An inner tensor's size before the wrapper's ``size`` was cut into ``count``, if it was cut."""
+    """An inner tensor's size before ``count`` ranks shared ``size``, or None if it is not cut."""
     if (listed := _CUT_WITH_ROWS.get(type(wrapper).__name__)) is not None:
         return len(inner) * count if attribute in listed and dim == 0 else None
     has_same_dims = inner.dim() == wrapper.dim()
@@ -194,7 +196,7 @@ def _to_json(value: Any) -> Any:
         return weights.dtype_name(value)
     if isinstance(value, Tensor):
         return _to_json(value.tolist())
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {str(key): _to_json(item) for key, item in value.items()}
@@ -202,6 +204,10 @@ def _to_json(value: Any) -> Any:
         return list(map(_to_json, value))
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, _SCALAR):
         return value
-    return getattr(value, "__qualname__", type(value).__name__)
+    if name := getattr(value, "__qualname__", None):  # a class or a function
+        return name
+    attributes = getattr(value, "__dict__", {}).items()
+    scalars = {key: x for key, x in attributes if isinstance(x, _SCALAR) and key[0] != "_"}
+    return [type(value).__name__, _to_json(scalars)]

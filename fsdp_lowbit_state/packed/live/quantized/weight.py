@@ -8,7 +8,6 @@ other settings, so a load compares the descriptions before it changes anything.
 """
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class QuantizedWeight:
     parts: dict[Tensor, Shard]
     description: Tensor
 
-    def finish_load(self, filled: Mapping[Tensor, Shard]) -> None:
+    def finish_load(self, description: Tensor) -> None:
         """Update whatever the library derives from the parts, now that they have been filled."""
 
 
