@@ -58,7 +58,9 @@ def in_4_bits(model, quant_type="nf4"):
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
-        return type(model).from_pretrained(folder, quantization_config=config, dtype=model.dtype)
+        model = type(model).from_pretrained(folder, quantization_config=config, dtype=model.dtype)
+    vars(model).pop("hf_device_map", None)  # or accelerate 1.11 would not move it off the CPU
+    return model
 
 
 class Run:
