@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate.utils.modeling import is_peft_model
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
@@ -41,11 +42,18 @@ def _unwrapped(model: nn.Module) -> Any:
     return [model, *roots][-1]
 
 
+def _own_class(model: nn.Module) -> type[Any]:
+    """The class that the model had before FSDP2 derived one from it."""
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def _save_model_configs(model: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]  # FSDP2 derives a class
+    config, own_class = copy.deepcopy(model.config), _own_class(model)
+    config.architectures = [own_class.__name__]
     if model._auto_class is not None:
-        custom_object_save(model, folder, config=config)
+        # It copies the file of the object's class, so it needs an object of the model's own class.
+        nn.Module.__init__(empty := object.__new__(own_class))
+        custom_object_save(empty, folder, config=config)
     if config._auto_class is not None:
         custom_object_save(config, folder, config=config)
     # `save_pretrained` would refuse settings that the run has so far been allowed to have.
@@ -66,7 +74,7 @@ def _save_adapter_configs(model: Any, folder: Path) -> None:
         config.inference_mode = True
         auto_mapping = None  # from which peft's auto classes learn the base model's class
         if config.task_type is None and base is not None:
-            kind = next(x for x in type(base).__mro__ if not x.__name__.startswith("FSDP"))
+            kind = _own_class(base)
             auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         place = folder if name == "default" else folder / name
         config.save_pretrained(str(place), auto_mapping_dict=auto_mapping)

@@ -32,6 +32,7 @@ _DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)?", re.IGNORECASE)
 _LIGHTNING_KEYS = {("pytorch-lightning_version",), ("lightning",)}  # in stock and in packed files
 _ADAPTER_FILE = ("adapter_model",)
+_USE_THE_MODEL = "Load the checkpoint into the model, and call save_pretrained."
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Export:
             weights = of_peft | chosen
         else:
             weights = self._without_aliases(weights, trained)
-            self._note_missing_config(weights)
+            self._check_config(weights)
 
         codes = quantized_layers.codes_and_scales(weights)
         self._weights: dict[str, Weight] = {}
@@ -145,7 +146,7 @@ class Export:
                 kind = getattr(value, "name", "flat parameter")
                 raise self._error(
                     f"{key!r} is a {kind}, whose values the checkpoint does not hold as one plain "
-                    "tensor. Load the checkpoint into the model, and call save_pretrained."
+                    f"tensor. {_USE_THE_MODEL}"
                 )
             if isinstance(value, SavedTensor):
                 tensors[name_of[key]] = value
@@ -163,7 +164,7 @@ class Export:
             self._source.notes.append(f"Tied weights are stored once: {', '.join(ties[:3])}{more}.")
         return {name: weight for name, weight in weights.items() if name not in aliases}
 
-    def _note_missing_config(self, weights: dict[str, SavedTensor]) -> None:
+    def _check_config(self, weights: dict[str, SavedTensor]) -> None:
         if peft_names.is_peft_model(weights):
             self._source.notes.append(
                 f"These are a peft model's weights, but there is no {configs.ADAPTER_CONFIG}, so "
@@ -174,6 +175,8 @@ class Export:
                 f"The checkpoint has no {configs.MODEL_CONFIG}. For from_pretrained, pass a folder "
                 "that has one as --config."
             )
+        elif blocker := quantized_layers.loading_blocker(weights, self._configs.model):
+            raise self._error(f"{blocker}. {_USE_THE_MODEL}")
 
     def _main_dtype(self) -> torch.dtype | None:
         """A config may still name the dtype of the model from which the run started."""

@@ -1,5 +1,6 @@
 """`convert --to safetensors`: what is written, what is refused, and in how much memory."""
 
+import functools
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import fsdp_lowbit_state
 from fsdp_lowbit_state import CheckpointError, tools
 from fsdp_lowbit_state.cli import main
+from fsdp_lowbit_state.formats.parsing import torch_archive
 
 FORMATS = ["torch", "dcp", "packed"]
 TOKENS = torch.arange(12).view(2, 6)
@@ -117,6 +119,28 @@ def test_only_the_ties_that_from_pretrained_restores_are_left_out(format, tmp_pa
     assert_same(found, model.state_dict())
 
 
+@pytest.mark.parametrize(
+    "kind", ["BertForMaskedLM", "T5ForConditionalGeneration", "GPT2LMHeadModel"]
+)
+def test_the_names_are_those_that_save_pretrained_keeps(kind, tmp_path):
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model_class = getattr(transformers, kind)
+    (model := model_class(model_class.config_class(**sizes))).save_pretrained(tmp_path / "base")
+    found = export(save("dcp", tmp_path / "source", model), config=tmp_path / "base")
+    assert_same(
+        dict(model_class.from_pretrained(tmp_path / "out").state_dict()), model.state_dict()
+    )
+    assert found.keys() == dict(model.named_parameters()).keys()
+
+
+def test_the_weights_are_written_and_not_the_optimizer_s_masters(tmp_path):
+    master = torch.randn(4)
+    entry = {"step": 1, "exp_avg": -master, "exp_avg_sq": master**2, "master_param": master}
+    optimizer = {"state": {"w": entry}, "param_groups": [{"params": ["w"]}]}
+    torch.save({"model": {"w": master.bfloat16()}, "optimizer": optimizer}, tmp_path / "source")
+    assert_same(export(tmp_path / "source", dtype="float32"), {"w": master.bfloat16().float()})
+
+
 def test_the_embedding_s_name_is_kept_even_if_it_comes_second(tmp_path):
     weight = torch.randn(4, 4)
     torch.save({"lm_head.weight": weight, "model.wte.weight": weight}, tmp_path / "model.pt")
@@ -156,6 +180,39 @@ def test_the_dtype_leaves_codes_scales_and_integers_alone(storage, tmp_path):
         expected = weight.bfloat16() if is_plain and weight.is_floating_point() else weight
         assert found[name].dtype == expected.dtype, name
         assert torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (found[name], expected)))
+
+
+def test_a_quantized_model_loads_unless_its_scales_are_missing(tmp_path):
+    llama().save_pretrained(tmp_path / "plain")
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
+    model = load(tmp_path / "plain", quantization_config=quantization)
+    model.config.save_pretrained(source := save("packed", tmp_path / "source", model))
+    export(source)
+    assert torch.equal(*(x(input_ids=TOKENS).logits for x in (load(tmp_path / "out"), model)))
+
+    codes = {name: x for name, x in model.state_dict().items() if ".weight." not in name}
+    torch.save(codes, tmp_path / "codes.pt")
+    with pytest.raises(CheckpointError, match="lack their scales"):
+        export(tmp_path / "codes.pt", config=source, overwrite=True)
+
+
+def test_the_parts_of_a_tensor_subclass_are_kept_but_not_passed_off_as_a_model(tmp_path):
+    parts = {"_up_qdata": torch.ones(4).char(), "_up_scale": torch.rand(4)}
+    parts = {f"fc.{k}": x for k, x in (parts | {"up.quantization": torch.ones(2).byte()}).items()}
+    torch.save(parts, source := tmp_path / "source")
+    assert_same(export(source, dtype="float16"), parts)
+    llama().config.save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"'fc\.up' is a tensor subclass"):
+        export(source, overwrite=True)
+
+
+@pytest.mark.parametrize("order", [(2, 1, 0), (1, 0, 2), (0, 2, 1)])
+def test_a_large_strided_weight_is_read_in_slabs(order, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_archive, "_MAX_SLAB_BYTES", 200)
+    weights = {"w": torch.randn(4, 7, 23)[1:].permute(order)}
+    torch.save(weights, tmp_path / "source")
+    assert_same(export(tmp_path / "source"), weights)
 
 
 def test_the_config_names_the_dtype_of_the_weights(tmp_path):
@@ -347,6 +404,8 @@ def test_a_model_larger_than_the_memory_limit(format, tmp_path):
     model = nn.Module()
     model.embed_tokens, model.lm_head = nn.Module(), nn.Module()
     weight = nn.Parameter(torch.arange(36 << 10).float()[:, None].repeat(1, 4096))
+    if format == "torch":
+        weight.data = weight.data.T  # a file of torch.save keeps the strides
     model.embed_tokens.weight = model.lm_head.weight = weight
     model.layers = nn.ParameterList(torch.full((2048, 2048), 0.5 * n) for n in range(8))
     source = save(format, tmp_path / "source", model)

@@ -1,6 +1,7 @@
 """A framework's checkpoint, exported, gives the trained model back through from_pretrained."""
 
 import copy
+import json
 import os
 
 import datasets
@@ -25,7 +26,24 @@ from support.versions import is_before
 TOKENS = torch.arange(3, 15).view(2, 6)
 SMALL = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48}
 SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+class CustomLlama(transformers.LlamaForCausalLM):
+    pass
+
+
+CustomLlama.register_for_auto_class("AutoModelForCausalLM")
+
+
+def with_unsavable_config():
+    model = MODELS["untied"]()
+    model.config.callback = print
+    return model
+
+
 MODELS = {
+    "custom": lambda: CustomLlama(transformers.LlamaConfig(**SMALL)),
+    "unsavable": with_unsavable_config,
     "llama": lambda: transformers.LlamaForCausalLM(
         transformers.LlamaConfig(**SMALL, tie_word_embeddings=True, attention_bias=True)
     ),
@@ -34,18 +52,6 @@ MODELS = {
     "mixtral": lambda: transformers.MixtralForCausalLM(
         transformers.MixtralConfig(
             **SMALL, num_key_value_heads=2, num_local_experts=2, experts_implementation="eager"
-        )
-    ),
-    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SMALL)),
-    "t5": lambda: transformers.T5ForConditionalGeneration(
-        transformers.T5Config(
-            vocab_size=VOCABULARY,
-            d_model=32,
-            d_ff=48,
-            d_kv=16,
-            num_layers=1,
-            num_heads=2,
-            decoder_start_token_id=0,
         )
     ),
 }
@@ -145,12 +151,23 @@ def test_a_trainer_checkpoint(layout, files, tmp_path):
     assert "model.embed_tokens.weight" in load_file(out / "model.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("kind", "layout", "files"),
-    [("mixtral", "fsdp2", "packed"), ("bert", "fsdp1", "sharded"), ("t5", "fsdp1", "sharded")],
-)
-def test_other_architectures(kind, layout, files, tmp_path):
-    check_model(*train_and_export(layout, files, kind, None, tmp_path))
+def test_a_model_whose_names_transformers_converts(tmp_path):
+    check_model(*train_and_export("fsdp2", "packed", "mixtral", None, tmp_path))
+
+
+def test_a_config_that_cannot_be_saved_does_not_stop_the_run(tmp_path):
+    run_ranks(2, train, "fsdp2", "sharded", "unsavable", None, tmp_path / "run", backend="simccl")
+    result = tools.convert(tmp_path / "run", tmp_path / "out", to="safetensors")
+    assert any("no config.json" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_a_model_s_own_code_is_exported(tmp_path):
+    model, out = train_and_export("fsdp2", "sharded", "custom", None, tmp_path)
+    auto_map = json.loads((out / "config.json").read_text())["auto_map"]
+    assert auto_map == {"AutoModelForCausalLM": "test_export_frameworks.CustomLlama"}
+    assert (out / "test_export_frameworks.py").is_file()
+    check_model(model, out)
 
 
 def check_adapter(layout, files, adapter, folder):

@@ -14,6 +14,7 @@ _LORA = re.compile(r"\.lora_(?:embedding_)?[AB]\.(?!weight$|bias$)([^.]+)")
 _NEVER_SAVED = re.compile(
     r"\.(lora_\w+|modules_to_save|original_module|token_adapter|weight)\.|\.(SCB|weight_format)$"
 )
+_BASE_WEIGHTS = (".base_layer.weight", ".base_layer.weight.quantization")
 _STATISTICS = (".running_mean", ".running_var")  # of batch norms, which change even if frozen
 
 
@@ -31,7 +32,7 @@ def adapter_weights(
     if not any(map(own.search, weights)):  # peft has already renamed them
         return dict(weights)
 
-    has_base = any(x.endswith(".base_layer.weight") and x not in trained for x in weights)
+    has_base = any(name.endswith(_BASE_WEIGHTS) and name not in trained for name in weights)
     bias = (configs.adapter or {}).get("bias", "none")
     biases = {"none": (), "all": ("bias",)}.get(bias, (".base_layer.bias",))
     chosen = {}

@@ -26,6 +26,7 @@ DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtyp
 LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry; ends in the sizes of its name and extras
 _LEGACY_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _PAGE_BYTES = 4096
+_MAX_SLAB_BYTES = 1 << 25
 # DCP has a short pickle for each shard, and shards of one shape have equal pickles.
 _cached_loads = functools.lru_cache(maxsize=256)(loads)
 _MAX_VALUES_PER_BYTE = 100  # a small pickle can refer to one nested list very many times
@@ -118,6 +119,25 @@ class _ContiguousMoment(moments.ReadOnlyMoment):
         return self._elements(self._offset + start, self._offset + stop)
 
 
+class _SlabbedMoment(moments.ReadOnlyMoment):
+    """A large strided tensor. One row may touch all its pages, so it is mapped slab by slab."""
+
+    def __init__(self, data: ByteRange, dtype: Any, shape: Any, strides: Any, offset: int):
+        self.dtype, self.shape, box, slabs = dtype, torch.Size(shape), layout.whole(shape), []
+        dim = max(range(len(shape)), key=lambda dim: (shape[dim] - 1) * strides[dim])
+        fitting = _MAX_SLAB_BYTES // 2 // dtype.itemsize // strides[dim]
+        thickness = max(min(fitting, shape[dim] // 2), 1)
+        for first in box[dim][::thickness]:
+            slab = (*box[:dim], box[dim][first : first + thickness], *box[dim + 1 :])
+            start = offset + first * strides[dim]
+            (piece,) = strided_tensor(data, dtype, layout.sizes(slab), strides, start, "cpu").pieces
+            slabs.append(piece._replace(box=slab))
+        self._tensor = SavedTensor(shape, dtype, slabs)
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self._tensor.read(start, stop)
+
+
 def strided_tensor(
     storage: ByteRange, dtype: torch.dtype, shape: Any, strides: Any, offset: int, device: str
 ) -> SavedTensor:
@@ -131,6 +151,8 @@ def strided_tensor(
     def open_piece(verified: bool) -> moments.Moment:
         if not math.prod(shape) or strides == layout.strides(layout.whole(shape)):
             return _ContiguousMoment(storage, dtype, shape, offset, verified)
+        if (last - offset) * dtype.itemsize > _MAX_SLAB_BYTES:
+            return _SlabbedMoment(storage, dtype, shape, strides, offset)
         values = storage.elements(dtype, offset, last + 1, verified)
         return moments.PlainMoment(values.as_strided(shape, strides))
 

@@ -47,7 +47,7 @@ def write(
     advance: bulk_reads.Advance,
 ) -> None:
     """Write ``<stem>.safetensors`` or, if the weights do not fit, its shards and their index."""
-    shards, weight_map = list(_shards(weights, max_shard_bytes)), {}
+    shards, weight_map = list(_shards(weights, max_shard_bytes)), dict[str, str]()
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         _write_file(path := folder / f"{stem}{suffix}.safetensors", shard, metadata, advance)
