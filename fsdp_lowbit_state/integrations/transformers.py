@@ -86,7 +86,7 @@ def _save_checkpoint(
         unfinished.marked(folder),
         failing_together(),
         # Collectives follow `save_model`, and would wait for a rank 0 that has failed in it.
-        replaced(self, "save_model", functools.partial(_save_model, self, self.save_model)),
+        replaced(self, "save_model", functools.partial(_save_model, self, folder, self.save_model)),
         replaced(self, "_push_from_checkpoint", pushes.append),
     ):
         original(self, model, trial, *args, **kwargs)
@@ -97,15 +97,15 @@ def _save_checkpoint(
 
 
 def _save_model(
-    self: Any, original: Callable[..., None], output_dir: str, *args: Any, **kwargs: Any
+    self: Any, folder: Path, original: Callable[..., None], *args: Any, **kwargs: Any
 ) -> None:
     with failing_together():
-        original(output_dir, *args, **kwargs)
+        original(*args, **kwargs)
         # Trainer writes the configs together with the whole weights, and so not for sharded ones.
         if self.is_fsdp_enabled and self.args.should_save:
             state_dict_type = self.accelerator.state.fsdp_plugin.state_dict_type
             if state_dict_type != StateDictType.FULL_STATE_DICT:
-                transformers_configs.save(self, Path(output_dir))
+                transformers_configs.save(self, folder)
 
 
 @upstream.load_from_checkpoint.patch

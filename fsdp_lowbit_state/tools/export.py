@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +38,8 @@ _USE_THE_MODEL = "Load the checkpoint into the model, and call save_pretrained."
 
 @dataclass
 class Options:
+    """The arguments of `convert` that only an export has."""
+
     dtype: torch.dtype | None
     max_shard_bytes: float
     config: Path | None
@@ -90,20 +93,8 @@ class Export:
             weights = self._without_aliases(weights, trained)
             self._check_config(weights)
 
-        codes = quantized_layers.codes_and_scales(weights)
-        self._weights: dict[str, Weight] = {}
-        for name, saved in weights.items():
-            if name in codes or not saved.dtype.is_floating_point:
-                self._weights[name] = Weight(saved, saved.dtype)
-            else:
-                check = functools.partial(self._check_values, name, saved in stepped)
-                self._weights[name] = Weight(saved, options.dtype or saved.dtype, check)
-
-        others = (trees.dotted(key) for key in source.others if key not in ((), _ADAPTER_FILE))
-        self.left_out += [key for key in others if key != trees.dotted(source.weights_key)]
-        self.left_out += [f"other ranks' versions of {name}" for name in source.differing_values]
-        read = {path.name for path in self._configs.files}
-        self.left_out += [name for name in source.ignored_files if name not in read]
+        self._weights = self._with_dtypes(weights, stepped)
+        self.left_out += self._other_entries()
 
     @property
     def companions(self) -> list[str]:
@@ -177,6 +168,28 @@ class Export:
             )
         elif blocker := quantized_layers.loading_blocker(weights, self._configs.model):
             raise self._error(f"{blocker}. {_USE_THE_MODEL}")
+
+    def _with_dtypes(
+        self, weights: dict[str, SavedTensor], stepped: Container[SavedTensor]
+    ) -> dict[str, Weight]:
+        """Only floating-point values are cast and checked. Codes may even look like NaN."""
+        codes, planned = quantized_layers.codes_and_scales(weights), {}
+        for name, saved in weights.items():
+            if name in codes or not saved.dtype.is_floating_point:
+                planned[name] = Weight(saved, saved.dtype)
+            else:
+                check = functools.partial(self._check_values, name, saved in stepped)
+                planned[name] = Weight(saved, self._options.dtype or saved.dtype, check)
+        return planned
+
+    def _other_entries(self) -> list[str]:
+        source, copied = self._source, {path.name for path in self._configs.files}
+        written = ((), source.weights_key, _ADAPTER_FILE)
+        return [
+            *(trees.dotted(key) for key in source.others if key not in written),
+            *(f"other ranks' versions of {name}" for name in source.differing_values),
+            *(name for name in source.ignored_files if name not in copied),
+        ]
 
     def _main_dtype(self) -> torch.dtype | None:
         """A config may still name the dtype of the model from which the run started."""

@@ -284,6 +284,19 @@ def test_a_prompt_encoder_is_refused(tmp_path):
         export(source)
 
 
+def test_an_optimizer_chooses_among_several_models(tmp_path):
+    models = {"a": llama(mlp_bias=True), "b": llama(attention_bias=True)}
+    saved = {}
+    for key, model in models.items():
+        saved[key], saved[f"{key}_optimizer"] = get_state_dict(model, stepped(model))
+    torch.save(saved, source := tmp_path / "source")
+    for key, other in ("ab", "ba"):
+        options = {"optimizer": f"{key}_optimizer", "overwrite": True}
+        result = tools.convert(source, tmp_path / "out", to="safetensors", **options)
+        assert_same(load_file(tmp_path / "out/model.safetensors"), models[key].state_dict())
+        assert result.left_out == ["the optimizer state", other]
+
+
 @pytest.mark.parametrize("steps", ["checkpoint-{}", "epoch-{}/hf"])
 def test_the_newest_weights_of_a_run_without_optimizers(steps, tmp_path):
     for step in (10, 9):
