@@ -170,7 +170,7 @@ class Export:
             raise self._error(f"{blocker}. {_USE_THE_MODEL}")
 
     def _with_dtypes(
-        self, weights: dict[str, SavedTensor], stepped: Container[SavedTensor]
+        self, weights: dict[str, SavedTensor], stepped: Container[object]
     ) -> dict[str, Weight]:
         """Only floating-point values are cast and checked. Codes may even look like NaN."""
         codes, planned = quantized_layers.codes_and_scales(weights), {}

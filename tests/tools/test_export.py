@@ -276,6 +276,18 @@ def test_an_adapter_comes_with_the_base_weights_that_were_trained(has_names, tmp
     assert_same_adapter(model, tmp_path / "out")
 
 
+def test_a_subfolder_chooses_among_several_adapters(tmp_path):
+    model = peft.get_peft_model(llama(attention_bias=True), peft.LoraConfig(**LORA))
+    model.add_adapter("other", peft.LoraConfig(**LORA, modules_to_save=["lm_head"]))
+    model.set_adapter("other")
+    stepped(model)
+    model.save_pretrained(tmp_path / "base")
+    export(save("packed", tmp_path / "source", model), config=tmp_path / "base/other")
+    assert_same_adapter(model, tmp_path / "out")
+    export(tmp_path / "base/other")
+    assert_same_adapter(model, tmp_path / "base/out")
+
+
 def test_a_prompt_encoder_is_refused(tmp_path):
     config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     fsdp_lowbit_state.save(source := tmp_path / "source", peft.get_peft_model(llama(), config))
