@@ -38,7 +38,7 @@ test-oldest test-newest: test-%: $(VENV)-%/.installed
 	$(VENV)-$*/bin/python $(PYTEST) $(ARGS)
 
 # Each run installs anew whatever has been released since. Only tests/no-deps.txt stays pinned,
-# because the stand-ins that run those two libraries on the CPU are written for those releases.
+# because the stand-ins that run those libraries on the CPU are written for those releases.
 test-latest: $(VENV)-uv/.installed
 	$(UV) venv --quiet --clear --no-python-downloads --python $(PYTHON_newest) $(VENV)-latest
 	$(UV) pip install --python $(VENV)-latest --upgrade --editable ".[dev]"
@@ -66,13 +66,15 @@ bench-scale: $(READY)
 real-run: $(READY)
 	PYTHONPATH=tests $(BIN)/python benchmarks/real_run.py $(ARGS)
 
-$(READY): pyproject.toml constraints.txt tests/no-deps.txt
+$(READY): pyproject.toml constraints.txt tests/no-deps.txt tests/triton.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/no-deps -r tests/no-deps.txt
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/no-deps-triton -r tests/triton.txt
 	touch $@
 
-# uv installs torch's gigabytes in seconds, and links them from its cache.
+# uv installs torch's gigabytes in seconds, and links them from its cache. That torch is a CUDA
+# build, which brings its own Triton.
 $(VENV)-uv/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet uv

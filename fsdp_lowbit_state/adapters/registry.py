@@ -16,6 +16,7 @@ _BUILT_IN = {
     "bitsandbytes.": (upstream.bnb_optimizer, "bitsandbytes:BitsAndBytesAdapter"),
     "bitsandbytes.optim.lars.PytorchLARS": (upstream.bnb_lars, "bitsandbytes:PytorchLARSAdapter"),
     "transformer_engine.": (upstream.fused_adam, "transformer_engine:FusedAdamAdapter"),
+    "flashoptim.": (upstream.flash_optimizer, "flashoptim:FlashOptimAdapter"),
 }
 _registered: dict[type, type[Adapter]] = {}
 

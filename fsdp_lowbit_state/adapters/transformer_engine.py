@@ -21,24 +21,14 @@ from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.schema import algorithms, native
 from fsdp_lowbit_state.schema.algorithms import MASTER
 from fsdp_lowbit_state.tensors import sharding
-from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, ScaledMoment, writable_flat
+from fsdp_lowbit_state.tensors.moments import Moment, ScaledMoment, WeightsAsMaster, writable_flat
 
 # For each parameter, the high halves of its master on the host, or None to take the weights.
 _Pending = dict[Tensor, Tensor | None]
 
 
-class _Weights(Moment):
-    """A master that is just the weights. Filling it does nothing, since the model loads those."""
-
-    def __init__(self, param: Tensor) -> None:
-        self._weights = PlainMoment(sharding.local(param).detach())
-        self.shape, self.device = self._weights.shape, self._weights.device
-
-    def read(self, start: int, stop: int) -> Tensor:
-        return self._weights.read(start, stop).float()
-
-    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
-        pass
+def _weights(param: Tensor) -> Moment:
+    return WeightsAsMaster(sharding.local(param).detach())
 
 
 class _SplitMaster(Moment):
@@ -125,12 +115,12 @@ class FusedAdamAdapter(Adapter):
         is_pending = param in self._pending and self._pending[param] is None
         # An fp32 parameter is given a master too, but the kernel never updates it.
         if MASTER in moments and (is_pending or param.dtype == torch.float32):
-            moments[MASTER] = _Weights(param)
+            moments[MASTER] = _weights(param)
         return moments
 
     def take_master_from_weights(self, slot: Slot) -> None:
         if not isinstance(master := _stored(self.optimizer, slot.param, MASTER), _SplitMaster):
-            master.fill(_Weights(slot.param))
+            master.fill(_weights(slot.param))
             self._pending[slot.param] = None
 
     def doubt_master(self, slot: Slot) -> None:
@@ -184,7 +174,7 @@ def _rounds_to(master: Moment, weights: Moment) -> bool:
 def _complete_masters(optimizer: Any, args: Any, kwargs: Any) -> None:
     """See Note [Masters wait for the first step]. A frozen parameter waits until it trains."""
     for param in [param for param in optimizer._doubted if param.requires_grad]:
-        if not _rounds_to(_stored(optimizer, param, MASTER), _Weights(param)):
+        if not _rounds_to(_stored(optimizer, param, MASTER), _weights(param)):
             raise InvalidStateError(
                 f"The loaded master weights of parameter {optimizer._doubted[param]!r} are not the "
                 "model's weights, which this step would overwrite. Load the model from the same "
@@ -197,6 +187,6 @@ def _complete_masters(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not optimizer.state.get(param):
             continue
         if high is None:
-            _stored(optimizer, param, MASTER).fill(_Weights(param))
+            _stored(optimizer, param, MASTER).fill(_weights(param))
         else:
             sharding.local(param).copy_(high)

@@ -209,6 +209,20 @@ fused_adam = TRANSFORMER_ENGINE.add(
     members="_apply_scale _initialize_state _scales set_scaled_state",
 )
 
+FLASHOPTIM = Feature(Library("flashoptim", "0.1", "0.1"), "FlashOptim's optimizers")
+flash_optimizer = FLASHOPTIM.add(
+    "flashoptim:FlashOptimizer",
+    "A load must allocate state as a step does, without the check that gathers the weights.",
+    members="_ensure_state_initialized _check_numerics quantized_state_spec",
+)
+FLASHOPTIM.add("flashoptim:FlashOptimizer.step_param", "Uses error bits.", arguments="self p group")
+FLASHOPTIM.add("flashoptim:FlashAdamW", "Keeps this out of its groups.", members="_decouple_lr")
+flash_moment = FLASHOPTIM.add(
+    "flashoptim.optimizers:_MaybeQuantizedTensor",
+    "Holds each moment.",
+    members="data quantized scales is_quantized _softsign _sqrt",
+)
+
 _ACCELERATE = Library("accelerate", "1.11", "1.16")
 ACCELERATE = Feature(
     _ACCELERATE,

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import by_name
-from fsdp_lowbit_state.schema import native, param_groups, rules, state_dicts
+from fsdp_lowbit_state.schema import flashoptim, native, param_groups, rules, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER, Algorithm, Kind
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, ValueRange
@@ -167,10 +167,16 @@ def read_entry(
     if saved_by:
         with _remedy(rules.DAMAGED):
             fields = native.bnb_moments(fields, saved_by, param.device)
+    if any(map(flashoptim.is_native_field, fields)):
+        with _remedy(flashoptim.SAVE_AGAIN):
+            fields = flashoptim.fields_to_load(fields, saved_group, live_group, algorithm, param)
+    errors = fields.pop(flashoptim.ERROR_FRACTIONS, None)
     rules.enforce(rules.check_fields(algorithm, live_group, fields), rules.check_step(step))
 
     used = [name for name in algorithm.moment_names(live_group) if name in fields]
     moments = {name: _own_shard(name, fields[name], param) for name in used}
+    if errors is not None and algorithm.has_masters:
+        moments[flashoptim.ERROR_FRACTIONS] = _own_shard(flashoptim.ERROR_BITS, errors, param)
     is_nonzero = [
         _check_values(name, algorithm.kind(name), moment) for name, moment in moments.items()
     ]

@@ -104,8 +104,9 @@ def of_state(fields: set[str], groups: Sequence[Mapping[str, Any]]) -> Algorithm
         return None if is_radam or is_lion else ADAM
     if found == SGD and "max_unorm" in settings:
         return PYTORCH_LARS
-    # The others are from bitsandbytes, whose groups all have betas. Muon and torch's SGD have none.
-    return found if "betas" in settings else None
+    # The others are from bitsandbytes, whose groups all have betas, or from FlashOptim. Muon and
+    # torch's SGD have neither setting.
+    return found if settings & {"betas", "master_bytewidth"} else None
 
 
 def signature(group: Mapping[str, Any]) -> tuple[str, ...]:

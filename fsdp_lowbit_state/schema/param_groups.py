@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.schema import flashoptim
 from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
 
 TORCH_FLAGS = frozenset(
@@ -85,7 +86,9 @@ def from_portable(
         ValueError: The settings are damaged, or are those of another algorithm.
     """
     _check_same_algorithm(saved, live, algorithm)
+    saved = {**saved, **flashoptim.changed_settings(saved, live)}
     kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | _NEVER_SAVED
+    kept |= flashoptim.OWN_SETTINGS
     if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam keeps its step in the group
         kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.schema import algorithms, native, param_groups
+from fsdp_lowbit_state.schema import algorithms, flashoptim, native, param_groups
 
 
 def is_state_dict(value: Mapping[str, Any]) -> bool:
@@ -73,6 +73,10 @@ def parse_entry(
     # FusedAdam keeps the step in the group.
     may_use_group = expected or algorithms.with_moments(fields) == algorithms.ADAM
     step = fields.pop("step", group.get("step") if may_use_group else None)
+    if flashoptim.is_group(group) or flashoptim.is_group(live_group):
+        fields = flashoptim.with_portable_names(fields, group)
+    if flashoptim.is_group(group) and "eps" not in group and fields and step is None:
+        step = 1  # its Lion and SGD count no steps
     if not native.is_bnb_state(fields):
         return ParsedEntry(step, fields, None)
     return ParsedEntry(step, fields, native.guess_bnb_algorithm(fields, group, expected))

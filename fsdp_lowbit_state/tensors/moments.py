@@ -119,6 +119,20 @@ class FiniteMoment(PlainMoment):
         super().fill(Saturated(source), keep_positive=keep_positive)
 
 
+class WeightsAsMaster(Moment):
+    """A master that is just the weights. Filling it does nothing, since the model loads those."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self._weights = PlainMoment(weights)
+        self.shape, self.device = weights.shape, weights.device
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self._weights.read(start, stop).float()
+
+    def fill(self, source: Moment, *, keep_positive: bool = False) -> None:
+        pass
+
+
 class QuantizedMoment(Moment):
     """A moment that is stored as codes and scales.
 

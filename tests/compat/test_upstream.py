@@ -190,9 +190,11 @@ def test_a_missing_dependency_is_not_blamed_on_the_library():
         Feature(Library("torch", "1", "2"), "planning", "absent").require()
 
 
-@pytest.mark.parametrize("name", sorted(FEATURES.keys() - {"MEGATRON", "TRANSFORMER_ENGINE"}))
+@pytest.mark.parametrize(
+    "name", sorted(FEATURES.keys() - {"FLASHOPTIM", "MEGATRON", "TRANSFORMER_ENGINE"})
+)
 def test_the_installed_libraries_have_every_entry(name):
-    FEATURES[name].require()  # the other two run in their own tests, which can import them
+    FEATURES[name].require()  # the others run in their own tests, which can import them
     assert all(entry.reason.endswith(".") for entry in FEATURES[name].entries)
 
 

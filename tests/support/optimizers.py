@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchao import optim as ao
 
-from support import old_bitsandbytes, transformer_engine
+from support import flashoptim, old_bitsandbytes, transformer_engine
 from support.decoding import local
 
 _compile = torch.compile
@@ -86,6 +86,23 @@ FUSED_ADAM = {
     "te.fp16": _fused_adam(torch.float16, master_weight_dtype=torch.float16),
     "te.fp8-remainders": _fused_adam(torch.uint8, torch.float16, store_param_remainders=True),
     "te.fp8-no-masters": _fused_adam(torch.uint8, master_weights=False),
+}
+
+
+def _flash(name, **options):
+    return lambda groups, lr: getattr(flashoptim.load(), name)(groups, lr=lr, **options)
+
+
+# These too can be built only in ranks. All but those without masters need 16-bit parameters.
+FLASHOPTIM = {
+    "flash.AdamW": _flash("FlashAdamW"),
+    "flash.AdamW-32": _flash("FlashAdamW", master_weight_bits=32),
+    "flash.AdamW-no-masters": _flash("FlashAdamW", master_weight_bits=None),
+    "flash.AdamW-uncompressed": _flash("FlashAdamW", compress_state_dict=False),
+    "flash.Adam-unquantized": _flash("FlashAdam", quantize=False, check_numerics=True),
+    "flash.Lion": _flash("FlashLion", decouple_lr=True),
+    "flash.SGD": _flash("FlashSGD"),
+    "flash.SGDW-unfused": _flash("FlashSGDW", momentum=0.9, nesterov=True, fused=False),
 }
 
 # These have no adapter.

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_lowbit_state import make_fsdp_checkpointable
-from support.optimizers import FUSED_ADAM, OPTIMIZERS, ORDINARY
+from support.optimizers import FLASHOPTIM, FUSED_ADAM, OPTIMIZERS, ORDINARY
 
 VOCABULARY, WIDTH = 67, 128
 
@@ -146,7 +146,8 @@ class Run:
             {"params": [p for name, p in named if "even" not in name], "weight_decay": 0.1},
             {"params": [p for name, p in named if "even" in name], "weight_decay": 0, "lr": 3e-3},
         ]
-        self.optimizer = (OPTIMIZERS | FUSED_ADAM | ORDINARY)[setup.optimizer](groups, lr=1e-2)
+        build = (OPTIMIZERS | FUSED_ADAM | FLASHOPTIM | ORDINARY)[setup.optimizer]
+        self.optimizer = build(groups, lr=1e-2)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda i: i / (i + 1))
         if setup.wrap:
             make_fsdp_checkpointable(self.optimizer)

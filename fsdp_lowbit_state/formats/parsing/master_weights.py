@@ -8,6 +8,7 @@ import dataclasses
 import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.formats.parsing import flashoptim
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.schema import algorithms, rules
 from fsdp_lowbit_state.tensors.moments import ReadOnlyMoment
@@ -53,7 +54,9 @@ class _RebuiltMaster(ReadOnlyMoment):
 
 def rebuild(source: Source) -> None:
     for parameter in (x for optimizer in source.optimizers for x in optimizer.parameters.values()):
-        if saved := parameter.moments.get(algorithms.MASTER):
+        if isinstance(saved := parameter.moments.get(algorithms.MASTER), flashoptim.ErrorsAlone):
+            flashoptim.complete_master(source, parameter)
+        elif saved:
             weight = parameter.weight if parameter.shape == saved.shape else None
             if weight is None and saved.dtype == torch.int16:
                 source.conversion_blocker = _NO_WEIGHTS

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from fsdp_lowbit_state.formats import trees
+from fsdp_lowbit_state.formats.parsing import flashoptim
 from fsdp_lowbit_state.formats.parsing.torch_archive import LoneShard
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.schema import algorithms, native, param_groups, rules, state_dicts
+from fsdp_lowbit_state.schema.flashoptim import is_native_field
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
 
@@ -93,6 +95,13 @@ def _add_parameter(
         except ValueError as error:
             what = f"bitsandbytes' state is incomplete: {error}"
             source.problems.append(rules.Problem(what, rules.EARLIER, (name,)))
+            return
+    if any(map(is_native_field, fields)):
+        optimizer.library = "FlashOptim"
+        try:
+            fields = flashoptim.moments(fields, group)
+        except ValueError as error:
+            source.problems.append(rules.Problem(str(error), rules.EARLIER, (name,)))
             return
     for field, value in fields.items():
         if isinstance(value, SavedTensor) and (value.shape or field in algorithms.MOMENTS):

@@ -22,7 +22,7 @@ from fsdp_lowbit_state.optimizer import by_name, parameters, restoring, template
 from fsdp_lowbit_state.optimizer.attach import is_portable
 from fsdp_lowbit_state.optimizer.routes import placeholders
 from fsdp_lowbit_state.optimizer.templates import Origin
-from fsdp_lowbit_state.schema import param_groups, state_dicts
+from fsdp_lowbit_state.schema import flashoptim, param_groups, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER
 
 
@@ -97,6 +97,8 @@ class _Template:
             for key in live[name].keys() - settings.keys() - self._required:
                 self.unread.add(self._key(prefix + key))
                 implied = param_groups.IMPLIED_SETTINGS | {param_groups.GROUP_KEY: name}
+                if (flashoptim.MASTER_BYTES,) not in saved[name]:
+                    implied[flashoptim.DECOUPLE_LR] = False
                 settings[key] = implied.get(key, live[name][key])
             self._node |= {prefix + key: value for key, value in settings.items()}
 
@@ -108,6 +110,9 @@ class _Template:
         maker = self._makers[origin := self._owners[param]]
         # If no master was saved, remove the template's, so that the load takes it from the weights.
         stale = {MASTER} if is_portable(origin.optimizer) and (MASTER,) not in items else set()
+        if is_portable(origin.optimizer):
+            fields = {path[0] for path in items if path}
+            stale |= flashoptim.superseded_fields(fields, origin.optimizer.defaults)
         if self._is_flat:
             prefix = f"state.{name}."
             for field in stale:

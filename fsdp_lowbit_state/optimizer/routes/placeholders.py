@@ -14,7 +14,7 @@ from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import attach, parameters, templates
-from fsdp_lowbit_state.schema import names
+from fsdp_lowbit_state.schema import flashoptim, names
 from fsdp_lowbit_state.tensors import sharding
 
 KeyPath = tuple[Any, ...]
@@ -69,7 +69,10 @@ class EntryMaker:
 
     def _tensor(self, name: str, param: Tensor, path: KeyPath, item: TensorStorageMetadata) -> Any:
         dtype = item.properties.dtype
-        if self._is_portable and dtype.is_floating_point:
+        if self._is_portable and flashoptim.is_native_field(path[0]):
+            if path[0] != flashoptim.ERROR_BITS:
+                return self._flashoptim_blocks(name, param, item)
+        elif self._is_portable and dtype.is_floating_point:
             dtype = torch.promote_types(dtype, torch.float32)  # torchao's moments may claim bf16
         if self._origin.is_full:
             return torch.empty(item.size, dtype=dtype, device="cpu")
@@ -92,6 +95,20 @@ class EntryMaker:
         whole = torch.empty((), dtype=dtype, device=fsdp.compute_device).expand(item.size)
         place = (fsdp.rank, fsdp.world_size, fsdp._device_handle.device_count(), fsdp.process_group)
         return upstream.fsdp1_chunk(whole, *place).cpu()
+
+    def _flashoptim_blocks(self, name: str, param: Tensor, item: TensorStorageMetadata) -> Any:
+        """FlashOptim's own codes or scales. Its blocks can be cut only where they were before."""
+        if name in self._units and not self._origin.is_full:
+            raise InvalidStateError(
+                f"The state of parameter {name!r} is FlashOptim's own codes and scales, which "
+                "FSDP1 cannot shard. Run `fsdp-lowbit-state convert --to dcp` on the checkpoint."
+            )
+        shards, dtype = len(item.chunks), item.properties.dtype
+        is_cut_alike = shards == flashoptim.shard_count(param) and not self._origin.is_full
+        if not (isinstance(param, DTensor) and is_cut_alike and flashoptim.is_cut_by_rows(param)):
+            return _whole(item)
+        shard = torch.empty(item.chunks[0].sizes, dtype=dtype, device="cpu")
+        return DTensor.from_local(shard, param.device_mesh, param.placements)
 
 
 def sharding_example(optimizer: Any, param: Any, path: KeyPath, shape: torch.Size) -> Tensor | None:
