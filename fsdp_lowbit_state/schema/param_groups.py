@@ -15,7 +15,7 @@ from torch import Tensor
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.schema import flashoptim
-from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.schema.algorithms import ADAM, LION, Algorithm
 
 TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
@@ -168,6 +168,8 @@ def _check_same_algorithm(
     required = live.keys() & (REQUIRED_SETTINGS - {"amsgrad"})
     if algorithm == ADAM and "foreach" in saved:
         required.add("amsgrad")  # all that tells torch's Adam from its RAdam
+    if algorithm.name == LION.name:
+        required.discard("eps")  # bitsandbytes' Lion has this setting, but ignores it
     if missing := sorted(required - saved.keys()):
         raise ValueError(f"the saved settings lack {missing}. {remedy}")
     if "betas" in live and (

@@ -52,8 +52,7 @@ class CorrectedMaster(Moment):
                 errors = _errors(masters, nearest, flat.dtype)
                 flat[start : start + len(errors)].copy_(errors)
 
-                away = torch.where(masters > nearest, math.inf, -math.inf)
-                others = nearest.nextafter(away.to(nearest.dtype))
+                others = _next_nearest(masters, nearest)
                 (at,) = ((masters - others).abs_() <= _half_gaps(others)).nonzero(as_tuple=True)
                 from_other = _errors(masters[at], others[at], flat.dtype)
                 found.append([x.cpu() for x in (at + start, others[at], from_other, errors[at])])
@@ -107,6 +106,12 @@ def _from_fractions(fractions: Tensor, dtype: torch.dtype) -> Tensor:
 def _errors(masters: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     differences = (masters - weights).to(_exact_dtype(dtype))
     return _from_fractions(differences.div_(_half_gaps(weights)), dtype)
+
+
+def _next_nearest(masters: Tensor, nearest: Tensor) -> Tensor:
+    """If a master is exactly a weight, only the next larger magnitude can reach down to it."""
+    direction = torch.where(masters == nearest, masters, masters - nearest)
+    return nearest.nextafter(torch.full_like(nearest, math.inf).copysign_(direction))
 
 
 def _exact_dtype(dtype: torch.dtype) -> torch.dtype:

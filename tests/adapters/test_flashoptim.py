@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable
+from fsdp_lowbit_state.tensors import moments
 from support import flashoptim
 from support.optimizers import OPTIMIZERS, allocation
 from support.ranks import run_ranks
@@ -29,7 +29,7 @@ RESUMES = {
         ("flash.AdamW", "fsdp2", BF16): ["full", "broadcast", "dcp-flatten", "per-rank"],
         ("flash.AdamW-32", "fsdp2", FP16): ["packed", "stateful"],
         ("flash.Adam-unquantized", "fsdp2", BF16): ["packed", "dcp-async"],
-        ("flash.Lion", "fsdp2", BF16): ["packed", "dcp"],
+        ("flash.Lion", "fsdp2-tp", BF16): ["packed", "dcp"],
         ("flash.SGD", "fsdp2", BF16): ["packed", "dcp"],
     },
     "others": {
@@ -235,7 +235,6 @@ def check_every_error_survives_in_either_order(device, folder):
         model.weight.data.copy_(weights[:, None])
         errors = errors.to(device, torch.int8 if bits == 24 else torch.int16).repeat(6, 1)
         optimizer.state[model.weight]["error_bits"] = errors
-        # Below a power of two, and near zero, fp32 itself is too coarse for some int16 errors.
         masters = optimizer.state_dict()["state"][0][MASTER]
         for is_model_first in (True, False):
             new_model, new = build()
@@ -339,6 +338,8 @@ def check_lion_and_sgd_load_their_like(device, folder):
         _assert_close(
             lion.state_dict()["state"], {0: {"lion_exp_avg": values}}, ["lion_exp_avg"], 0.02
         )
+    bnb.load_state_dict(state := _train(*_pair(device, "FlashLion"))[1].state_dict())
+    _assert_close(bnb.state_dict()["state"], state["state"], ["lion_exp_avg"], 0)
     with pytest.raises(InvalidStateError, match="another algorithm"):
         _pair(device)[1].load_state_dict(lion.state_dict())
 
@@ -353,7 +354,7 @@ def check_lion_and_sgd_load_their_like(device, folder):
 
 
 def _run_checks(folder, device):
-    assert dist.get_world_size() == 1
+    moments.CPU_CHUNK = moments.ACCELERATOR_CHUNK = 3000  # so that the weights have several
     for name, check in globals().items():
         if name.startswith("check_"):
             check(device, folder / name)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from fsdp_lowbit_state import CheckpointError, InvalidStateError, make_fsdp_checkpointable, tools
+from fsdp_lowbit_state.tensors import moments
 from support import flashoptim
 from support.optimizers import FLASHOPTIM, OPTIMIZERS
 from support.ranks import run_ranks
@@ -98,6 +98,7 @@ def _assert_close(found, expected, fields, tolerance):
 
 
 def _save_sharded(folder, device):
+    moments.CPU_CHUNK = moments.ACCELERATOR_CHUNK = 100  # so that reads start within blocks
     run = EvenRun("flash.AdamW", "fsdp2", device, wrap=False).train(0, 1)
     for route in ("dcp", "full"):
         _saved(run, route, folder / route)
@@ -117,15 +118,12 @@ def _save_sharded(folder, device):
 
 
 def _load_unsharded(folder, device):
-    assert dist.get_world_size() == 1
+    found = []
     for layout, route in [("single", "dcp"), ("fsdp2", "dcp"), ("single", "packed")]:
         run = EvenRun("flash.AdamW", layout, device, seed=1)
         ROUTES[route].load(run, folder / route)
-        yield run.whole()
-
-
-def _listed(generator, *args):
-    return list(generator(*args))
+        found.append(run.whole())
+    return found
 
 
 @pytest.mark.slow
@@ -137,10 +135,10 @@ def test_they_load_on_other_layouts_and_convert(gpu, tmp_path):
         tools.convert(
             source, converted := source.with_name(f"{source.stem}-portable.pt"), to="torch"
         )
-        _assert_close(torch.load(converted)["optim"]["state"], expected, [MASTER, *MOMENTS], 0)
+        _assert_close(torch.load(converted)["state"], expected, [MASTER, *MOMENTS], 0)
 
     tools.convert(tmp_path / "dcp", tmp_path / "packed", to="packed")
-    for found in run_ranks(1, _listed, _load_unsharded, tmp_path, gpu, fresh=True)[0]:
+    for found in run_ranks(1, _load_unsharded, tmp_path, gpu, fresh=True)[0]:
         _assert_close(found, expected, ["step", MASTER], 0)
         _assert_close(found, expected, MOMENTS, 0.02)
 
@@ -168,7 +166,7 @@ def _check_faults(folder, device):
 
     # An unsharded file keeps its codes when it is packed.
     tools.convert(_saved(run, "full", folder) / "full.pt", folder / "packed", to="packed")
-    assert tools.inspect(folder / "packed").optimizers[0].library is None
+    assert "8-bit, blocks of 32" in str(tools.inspect(folder / "packed"))
     assert not ROUTES["packed"].load(target, folder / "packed").requantized
     flashoptim.assert_same(*(flashoptim.live_state(x.optimizer) for x in (target, run)))
 

@@ -11,7 +11,7 @@ import torch
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import cli, tools
-from support import frameworks, megatron, transformer_engine
+from support import flashoptim, frameworks, megatron, transformer_engine
 from support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +36,9 @@ def given_names(page):
     elif page.stem == "lightning":
         job = frameworks.Job("Lightning", "fsdp1", "sharded", "bnb.AdamW8bit")
         names["module"] = frameworks.Module(job, frameworks.Result())
+    elif page.stem == "flashoptim":
+        flashoptim.load()
+        model.to("sim")
     elif page.stem == "megatron":
         megatron.load()
     elif page.stem == "transformer-engine":

@@ -65,6 +65,8 @@ class _Template:
         groups, state = (placeholders.section(saved, key) for key in ("param_groups", "state"))
         if not groups:
             return False
+        if any((flashoptim.MASTER_BYTES,) in items for items in groups.values()):
+            self._required -= {"amsgrad", "eps"}  # FlashOptim has no amsgrad, and its Lion no eps
         (self._complete_flat_groups if self._is_flat else self._complete_groups)(groups)
         matches = self._index.match(state)
         for name, items in state.items():
