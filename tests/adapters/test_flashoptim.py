@@ -1,6 +1,9 @@
 """FlashOptim's own optimizers and kernels, always in fresh ranks: see `support.flashoptim`."""
 
 import copy
+import functools
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -163,6 +166,9 @@ def _check_fused_adam(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    torch.cuda.is_available() or sys.platform != "linux", reason="needs Triton's interpreter"
+)
 def test_error_bits_are_fused_adam_s_masters(tmp_path):
     run_ranks(1, _check_fused_adam, tmp_path, fresh=True)
 
@@ -221,16 +227,18 @@ def check_other_state_is_quantized_as_the_library_would(device, folder):
         assert ((loaded > 0) & loaded.isfinite()).all()
 
 
+def _one_row_for_each_weight(device, dtype, bits, columns):
+    model = nn.Linear(columns, 6, bias=False)
+    return _pair(device, "FlashSGD", dtype, model=model, master_weight_bits=bits)
+
+
 def check_every_error_survives_in_either_order(device, folder):
     """Also errors that no step leaves, as after the user has changed the weights."""
     for dtype, bits, top in [(BF16, 24, 127), (BF16, 32, 32767), (FP16, 24, 127)]:
         errors = torch.arange(-top, top + 1)
         weights = torch.tensor([1, 1 + torch.finfo(dtype).eps, -2, -0.3, 0, 2e-6])
 
-        def build(dtype=dtype, bits=bits, shape=(len(errors), 6)):
-            model = nn.Linear(*shape, bias=False)
-            return _pair(device, "FlashSGD", dtype, model=model, master_weight_bits=bits)
-
+        build = functools.partial(_one_row_for_each_weight, device, dtype, bits, len(errors))
         model, optimizer = build()
         model.weight.data.copy_(weights[:, None])
         errors = errors.to(device, torch.int8 if bits == 24 else torch.int16).repeat(6, 1)
@@ -326,6 +334,12 @@ def check_weight_decay_keeps_its_effect(device, folder):
     back[1].load_state_dict(other[1].state_dict())
     assert back[1].param_groups[0]["initial_lr"] == 0.05
     assert decay_of_a_step(*back) == pytest.approx(0.005, rel=1e-4)
+
+    for route in ("dcp", "dcp-flatten"):
+        back = _pair(device, lr=0.3, **options)
+        source, target = (SimpleNamespace(model=x, optimizer=y) for x, y in (other, back))
+        ROUTES[route].load(target, _saved(source, route, folder.with_name(route)))
+        assert decay_of_a_step(*back) == pytest.approx(0.005, rel=1e-4)
 
 
 def check_lion_and_sgd_load_their_like(device, folder):

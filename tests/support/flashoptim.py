@@ -25,7 +25,7 @@ _MAX_BLOCK = 1 << 16
 def load():
     """Return the package. This changes the process for good, so it is called only in ranks."""
     sys.path += _FOLDERS
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not hasattr(torch, "sim"):
         return importlib.import_module("flashoptim")
     os.environ["TRITON_INTERPRET"] = "1"
     package = importlib.import_module("flashoptim")
