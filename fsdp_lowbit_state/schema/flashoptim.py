@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fsdp_lowbit_state.schema.algorithms import LION, Algorithm
 from fsdp_lowbit_state.tensors import companded, error_bits, sharding
@@ -28,6 +29,9 @@ SAVE_AGAIN = (
     "Load it and the model into FlashOptim on the layout that saved them, call "
     "make_fsdp_checkpointable, and save again."
 )
+
+# For whole codes and scales that DCP has read, the number of shards that it read them from.
+saved_shard_counts = WeakTensorKeyDictionary()
 
 
 def is_group(group: Container[str]) -> bool:
@@ -89,7 +93,8 @@ def fields_to_load(
     shards = {name: sharding.local(value) for name, value in native.items()}
     shards |= {name: companded.memory_of(shards[name]) for name in strided}
     is_whole = not any(isinstance(value, DTensor) for value in native.values())
-    likely_shards = shard_count(param) if is_whole else 1
+    known = (saved_shard_counts[x] for x in native.values() if x in saved_shard_counts)
+    likely_shards = next(known, shard_count(param) if is_whole else 1)
     saved = {name: SavedTensor.of(shard) for name, shard in shards.items()}
 
     result = saved_moments({**fields, **saved}, saved_group, likely_shards)
@@ -147,7 +152,7 @@ class _SavedErrors(ReadOnlyMoment):
 
 
 def _moment(codes: SavedTensor, scales: SavedTensor, likely_shards: int) -> Moment:
-    """FSDP2's scales are those of one shard after another, and no file says of how many shards."""
+    """FSDP2's scales are those of one shard after another, and only DCP says of how many shards."""
     if scales.dtype.itemsize != 2:
         raise ValueError(f"FlashOptim's scales have 16 bits, but these are {scales.dtype}")
     rows, block = max(codes.shape[:1] or (1,)), companded.BLOCK_SIZE

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -21,10 +22,12 @@ MASTER, MOMENTS = "master_param", ["exp_avg", "exp_avg_sq"]
 class EvenRun:
     """FlashOptim itself saves only equal shards. Those of the first weight end within a block."""
 
-    def __init__(self, name, layout, device, *, wrap=True, seed=0):
+    def __init__(self, name, layout, device, *, wrap=True, seed=0, tiny=False):
         self.setup = Setup(name, layout, device=device)
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(31, 16, bias=False), nn.Linear(16, 64, bias=False))
+        if tiny:  # their codes often fit the scales both as one shard and as two
+            model.extend([nn.Linear(64, 48), *(nn.LayerNorm(48) for _ in range(3))])
         self.model = model.to(device, torch.bfloat16)
         if layout == "fsdp2":
             fully_shard(model, mesh=mesh_1d(device))
@@ -141,6 +144,24 @@ def test_they_load_on_other_layouts_and_convert(gpu, tmp_path):
     for found in run_ranks(1, _load_unsharded, tmp_path, gpu, fresh=True)[0]:
         _assert_close(found, expected, ["step", MASTER], 0)
         _assert_close(found, expected, MOMENTS, 0.02)
+
+
+def _save_or_load_tiny(folder, device):
+    if dist.get_world_size() == 1:
+        ROUTES["dcp"].load(run := EvenRun("flash.AdamW", "single", device, tiny=True), folder)
+    else:
+        run = EvenRun("flash.AdamW", "fsdp2", device, wrap=False, tiny=True).train(0)
+        ROUTES["dcp"].save(run, folder)
+    return run.whole()
+
+
+@pytest.mark.slow
+def test_a_dcp_folder_tells_where_its_blocks_start(gpu, tmp_path):
+    expected, found = (
+        run_ranks(ranks, _save_or_load_tiny, tmp_path / "dcp", gpu, fresh=True)[0]
+        for ranks in (2, 1)
+    )
+    _assert_close(found, expected, MOMENTS, 0.02)
 
 
 def _check_faults(folder, device):
