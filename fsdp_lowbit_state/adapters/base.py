@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
 from fsdp_lowbit_state.further import bundles, classes, holders
 from fsdp_lowbit_state.further.state import FurtherState
-from fsdp_lowbit_state.schema import algorithms, native, rules
+from fsdp_lowbit_state.schema import algorithms, flashoptim, native, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros
 
@@ -139,6 +139,12 @@ class Adapter(ABC):
             self.optimizer, owners, state, lambda key: not self.describes(key), self.is_portable
         )
 
+    def can_load(self, key: str) -> bool:
+        """Whether a saved field is one of the algorithm's, under a portable or a native name."""
+        is_native = key in native.BNB_FIELDS or flashoptim.is_native_field(key)
+        is_known = is_native or key == "step" or key in self.algorithm.accepted
+        return self.is_portable and (is_known or self.describes(key))
+
     def split_saved(self, entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split a saved entry into this adapter's fields, and the further state.
 
@@ -149,8 +155,7 @@ class Adapter(ABC):
             return {}, dict(entry)
         further = {key: value for key, value in entry.items() if bundles.parse_key(key)}
         if further or self.further.scope.owners:
-            known = {"step", *self.algorithm.accepted, *native.BNB_FIELDS}
-            further |= {k: x for k, x in entry.items() if not (k in known or self.describes(k))}
+            further |= {key: value for key, value in entry.items() if not self.can_load(key)}
         return {key: value for key, value in entry.items() if key not in further}, further
 
     def check_live_state(self, slot: Slot) -> None:

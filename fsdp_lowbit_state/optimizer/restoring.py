@@ -14,7 +14,7 @@ from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.further import bundles, fields, places
 from fsdp_lowbit_state.optimizer import by_name
-from fsdp_lowbit_state.schema import native, param_groups, rules, state_dicts
+from fsdp_lowbit_state.schema import flashoptim, native, param_groups, rules, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER, Algorithm, Kind
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, ValueRange
@@ -188,10 +188,16 @@ def read_entry(
     if saved_by:
         with _remedy(rules.DAMAGED):
             found = native.bnb_moments(found, saved_by, param.device)
+    if any(map(flashoptim.is_native_field, found)):
+        with _remedy(flashoptim.SAVE_AGAIN):
+            found = flashoptim.fields_to_load(found, saved_group, live_group, algorithm, param)
+    errors = found.pop(flashoptim.ERROR_FRACTIONS, None)
     rules.enforce(rules.check_fields(algorithm, live_group, found), rules.check_step(step))
 
     used = [name for name in algorithm.moment_names(live_group) if name in found]
     moments = {name: _own_shard(name, found[name], param) for name in used}
+    if errors is not None and algorithm.has_masters:
+        moments[flashoptim.ERROR_FRACTIONS] = _own_shard(flashoptim.ERROR_BITS, errors, param)
     is_nonzero = [
         _check_values(name, algorithm.kind(name), moment) for name, moment in moments.items()
     ]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.schema.algorithms import ADAM, Algorithm
+from fsdp_lowbit_state.schema import flashoptim
+from fsdp_lowbit_state.schema.algorithms import ADAM, LION, Algorithm
 
 TORCH_FLAGS = frozenset(
     {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
@@ -90,9 +91,11 @@ def from_portable(
         ValueError: The settings are damaged, or are those of another algorithm.
     """
     _check_same_algorithm(saved, live, algorithm)
+    saved = {**saved, **flashoptim.changed_settings(saved, live)}
     kept = {"amsgrad", "maximize", NATIVE_MASTERS_KEY} | flags | MEMBERS | TORCH_FLAGS
-    if not algorithm.is_known:  # these two then change the maths, and nothing else tells them
-        kept -= {"amsgrad", "decoupled_weight_decay"}
+    kept |= flashoptim.OWN_SETTINGS
+    if not algorithm.is_known:  # these then change the maths, and nothing else tells them
+        kept -= {"amsgrad", "decoupled_weight_decay", *flashoptim.OWN_SETTINGS} - flags
     if algorithm == ADAM and "bias_correction" in saved:  # FusedAdam keeps its step in the group
         kept |= {"bias_correction", "step"}
     if ADEMAMIX_SETTINGS.issubset(saved):
@@ -181,6 +184,8 @@ def _check_same_algorithm(
     required = live.keys() & (REQUIRED_SETTINGS - {"amsgrad"})
     if algorithm == ADAM and "foreach" in saved:
         required.add("amsgrad")  # all that tells torch's Adam from its RAdam
+    if algorithm.name == LION.name:
+        required.discard("eps")  # bitsandbytes' Lion has this setting, but ignores it
     if missing := sorted(required - saved.keys()):
         raise ValueError(f"the saved settings lack {missing}. {remedy}")
     if isinstance(live.get("betas"), Sized) and (

@@ -24,7 +24,7 @@ from fsdp_lowbit_state.optimizer import by_name, parameters, restoring, template
 from fsdp_lowbit_state.optimizer.attach import is_portable
 from fsdp_lowbit_state.optimizer.routes import members, placeholders
 from fsdp_lowbit_state.optimizer.templates import Origin
-from fsdp_lowbit_state.schema import param_groups, state_dicts
+from fsdp_lowbit_state.schema import flashoptim, param_groups, state_dicts
 from fsdp_lowbit_state.schema.algorithms import MASTER
 
 
@@ -70,6 +70,8 @@ class _Template:
             return False
         if not self._is_partial and state_dicts.HELD not in self._node:
             members.require_all_levels((x[1] for x in saved if x[0] == state_dicts.HELD), 0)
+        if any((flashoptim.MASTER_BYTES,) in items for items in groups.values()):
+            self._required -= {"amsgrad", "eps"}  # FlashOptim has no amsgrad, and its Lion no eps
         (self._complete_flat_groups if self._is_flat else self._complete_groups)(groups)
         matches = self._index.match(state)
         for name, items in state.items():
@@ -102,6 +104,8 @@ class _Template:
             for key in live[name].keys() - settings.keys() - self._required:
                 self.unread.add(self._key(prefix + key))
                 implied = param_groups.IMPLIED_SETTINGS | {param_groups.GROUP_KEY: name}
+                if (flashoptim.MASTER_BYTES,) not in saved[name]:
+                    implied[flashoptim.DECOUPLE_LR] = False
                 settings[key] = implied.get(key, live[name][key])
             self._node |= {prefix + key: value for key, value in settings.items()}
 
@@ -113,6 +117,9 @@ class _Template:
         maker = self._makers[origin := self._owners[param]]
         # If no master was saved, remove the template's, so that the load takes it from the weights.
         stale = {MASTER} if is_portable(origin.optimizer) and (MASTER,) not in items else set()
+        if is_portable(origin.optimizer):
+            fields = {path[0] for path in items if path}
+            stale |= flashoptim.superseded_fields(fields, origin.optimizer.defaults)
         has_bundle = any(bundles.parse_key(path[0]) for path in items)
 
         def is_kept(field: str, value: Any) -> bool:
