@@ -37,7 +37,7 @@ def open_checkpoint(path: PathLike, *, needs_optimizer: bool = True) -> Source:
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
         is_checkpoint = detection.reader_for(given, needs_optimizer)
-        found = given if is_checkpoint else _newest(given, needs_optimizer)
+        found = given if is_checkpoint else newest_under(given, needs_optimizer)
         if found.is_dir() and not catalog.is_packed(found):  # a packed save is atomic
             unfinished.require_finished(found)
     with reading(found):
@@ -124,7 +124,7 @@ def _text_and_numbers(root: Path, path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _newest(root: Path, needs_optimizer: bool) -> Path:
+def newest_under(root: Path, needs_optimizer: bool) -> Path:
     if (newest := _newest_in_packed_run(root)) is not None:
         return frameworks.enclosing_checkpoint(newest, root)
     found = list(_candidates(root, catalog.MAX_DEPTH, needs_optimizer=True))

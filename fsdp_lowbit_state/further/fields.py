@@ -34,6 +34,11 @@ def is_scalar(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
+def spelling(scalar: Any) -> str:
+    """Text that is equal for two scalars exactly if they are equal, NaN included."""
+    return repr(scalar.item() if isinstance(scalar, Tensor) else scalar)
+
+
 def is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and value == PLACEHOLDER
 
@@ -173,8 +178,9 @@ def _restored(
     name: str, value: Any, param: Tensor, group: Mapping[str, Any], is_packed: bool
 ) -> Any:
     """Place a field of which no bundle knows, as torch would. A packed field keeps its dtype."""
-    if isinstance(value, Tensor) and value.is_meta and is_packed:
-        return torch.zeros_like(param, dtype=value.dtype)
+    if isinstance(value, Tensor) and value.is_meta:  # a moment, which the caller fills
+        is_cast = value.is_floating_point() and param.is_floating_point() and not is_packed
+        return torch.zeros_like(param, dtype=param.dtype if is_cast else value.dtype)
     is_on_device = group.get("capturable") or group.get("fused")
 
     def place(tensor: Tensor) -> Tensor:

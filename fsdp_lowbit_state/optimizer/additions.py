@@ -53,7 +53,9 @@ class _View:
         return state_dict
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The state is in place already. Take over the settings that a hook has changed."""
+        """The parameters' state is in place. Take over whatever else a hook may have changed."""
+        others = {key: x for key, x in state_dict["state"].items() if not isinstance(key, int)}
+        attach.adapter_of(self._optimizer).further.live.set_other_keys(others)
         groups = self._optimizer.param_groups
         for live, given in zip(groups, state_dict["param_groups"], strict=False):
             for key in given.keys() - param_groups.MEMBERS if not self._is_portable else ():

@@ -6,6 +6,7 @@ from typing import Any
 from fsdp_lowbit_state.packed.format import manifest, reader
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.records import StoredRecord
+from fsdp_lowbit_state.packed.format.stored_bundles import StoredFurther
 from fsdp_lowbit_state.tensors.layout import Box
 
 
@@ -26,6 +27,7 @@ class JoinedCheckpoint(reader.Checkpoint):
         # For each section and name, the part that has the tensor, and its section in that part.
         self._origins: dict[tuple[str, str], tuple[reader.Checkpoint, str]] = {}
         self._object_parts: dict[str, reader.Checkpoint] = {}
+        self._optimizer_parts: list[tuple[reader.Checkpoint, int]] = []  # with the index there
         for part in parts:
             self._add(part)
 
@@ -36,6 +38,8 @@ class JoinedCheckpoint(reader.Checkpoint):
         joined.groups += [
             x._replace(optimizer=x.optimizer + earlier_optimizers) for x in own.groups
         ]
+        count = max((group.optimizer + 1 for group in own.groups), default=0)
+        self._optimizer_parts += [(part, index) for index in range(count)]
         joined.group_ranks += own.group_ranks or [()] * len(own.groups)
         joined.aliases |= own.aliases
         for own_section, infos in own.sections.items():
@@ -70,6 +74,16 @@ class JoinedCheckpoint(reader.Checkpoint):
             if part.manifest.differing
             and (record := part.records(rank, purpose).get((own_section, name)))
         }
+
+    def further(self, name: str, rank: int = 0, shard: str | None = None) -> StoredFurther:
+        section, _, rest = name.partition("/")
+        if (section, rest) in self._origins:
+            part, own_section = self._origins[section, rest]
+            return part.further(full_name(own_section, rest), rank, shard)
+        optimizer, dot, member = rest.partition(".")
+        for part, index in self._optimizer_parts[int(optimizer) :][:1]:
+            return part.further(f"{section}/{index}{dot}{member}", rank, shard)
+        return StoredFurther({}, {})
 
     def has_object(self, key: str, rank: int) -> bool:
         return self._object_parts[key].has_object(key, rank)

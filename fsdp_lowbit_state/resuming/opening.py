@@ -9,13 +9,12 @@ from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import detection, newest, trees, unfinished
 from fsdp_lowbit_state.formats.parsing import torch_archive
 from fsdp_lowbit_state.formats.source import Source
-from fsdp_lowbit_state.formats.writers import packed_checks
 from fsdp_lowbit_state.packed import catalog
 from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.packed.format.reader import Checkpoint
 from fsdp_lowbit_state.resuming.joining import JoinedCheckpoint
 from fsdp_lowbit_state.resuming.presenting import SourceCheckpoint
-from fsdp_lowbit_state.schema import algorithms, rules
+from fsdp_lowbit_state.schema import algorithms, rules, state_dicts
 from fsdp_lowbit_state.storage.files import PathLike, local_path, reading
 from fsdp_lowbit_state.storage.local import open_storage
 from fsdp_lowbit_state.tensors.moments import ValueRange
@@ -65,7 +64,7 @@ def _find(given: Path, needs_state: bool) -> Path:
         raise UnknownFormatError(f"{str(given)!r} does not exist.")
     with reading(given):
         is_checkpoint = detection.reader_for(given, needs_state)
-        return given if is_checkpoint else newest._newest(given, needs_state)
+        return given if is_checkpoint else newest.newest_under(given, needs_state)
 
 
 def _packed_parts(folder: Path, stem: str) -> list[Path]:
@@ -107,11 +106,10 @@ def _require_usable_state(source: Source) -> None:
     if source.unknown_settings:
         raise CheckpointError(f"Cannot use {str(source.path)!r}. {source.unknown_settings}")
     for optimizer in source.optimizers:
-        has_state = any(x.moments or x.scalars for x in optimizer.parameters.values())
-        for reason in packed_checks._reasons_to_refuse(source, optimizer) if has_state else ():
+        if any(state_dicts.HELD in key for key in (optimizer.key, *source.others)):
             raise CheckpointError(
-                f"{optimizer.label!r} has state that this call cannot restore: {reason}. Load it "
-                "with the code that saved it, or pass no optimizer."
+                f"{optimizer.label!r} was saved together with a wrapper, or with other optimizers "
+                "inside it. Load it in the way that it was saved, or pass no optimizer."
             )
         # A sample is enough to notice a diverged run, or first moments in place of second moments.
         algorithm = optimizer.algorithm or algorithms.UNKNOWN

@@ -6,10 +6,18 @@ from typing import Any
 import torch
 
 from fsdp_lowbit_state.formats import trees
-from fsdp_lowbit_state.formats.source import Source, require_unused_key
+from fsdp_lowbit_state.formats.source import Parameter, Source, require_unused_key
 from fsdp_lowbit_state.formats.writers import packed_writer
+from fsdp_lowbit_state.further import bundles
+from fsdp_lowbit_state.further.fields import is_scalar
+from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import manifest, reader, records
-from fsdp_lowbit_state.schema import names
+from fsdp_lowbit_state.packed.format.stored_bundles import (
+    StoredFurther,
+    additions_name,
+    common_name,
+)
+from fsdp_lowbit_state.schema import names, rules
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
@@ -24,9 +32,7 @@ class _Record(records.StoredRecord):
         self.scalars, self.fields = scalars, dict(fields)
         # A weight is read as it is. A moment may be stored as codes, or narrower than it claims.
         self.dtypes = {
-            field: tensor.dtype
-            if section == manifest.MODEL
-            else packed_writer._stored_dtype(tensor)
+            field: tensor.dtype if section == manifest.MODEL else packed_writer.stored_dtype(tensor)
             for field, tensor in fields.items()
         }
 
@@ -38,13 +44,38 @@ class _Selection(reader.Selection):
         return record.fields.get(field, zeros).to(dtype or record.dtypes[field])
 
 
-class _Outline(packed_writer._Plan):
+class _Outline(packed_writer.Plan):
     """Describes the source as a conversion does, but keeps the tensors and objects as they are."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, lambda elements: None)
         self.records: dict[tuple[str, str], _Record] = {}
         self.objects: dict[str, Any] = {}
+        self.further: dict[str, StoredFurther] = {}
+
+    def add_state(
+        self, section: str, name: str, shape: Any, parameter: Parameter, scalars: Any
+    ) -> None:
+        """Only moments and scalars go into the record. The rest is read when it is loaded."""
+        moments = {k: x for k, x in parameter.moments.items() if x.shape == shape}
+        rest = {key: x for key, x in parameter.moments.items() if key not in moments}
+        rest |= {key: x for key, x in scalars.items() if not is_scalar(x)}
+        self.add(section, name, shape, moments, {k: x for k, x in scalars.items() if k not in rest})
+        with rules.naming_parameter(name, shape):
+            by_kind = bundles.split(parameter.bundles)[1]
+        optimizer = self.manifest.groups[-1].optimizer
+        own_names = {
+            bundles.COMMON: common_name(optimizer, 0),
+            bundles.ADDITIONS: additions_name(optimizer),
+        }
+        for kind in own_names.keys() & by_kind.keys():
+            earlier = self.further.get(own_names[kind], StoredFurther({kind: []}, {})).bundles[kind]
+            self.further[own_names[kind]] = StoredFurther(
+                {kind: [*earlier, *by_kind.pop(kind)]}, {}
+            )
+        self.further[manifest.full_name(section, name)] = StoredFurther(
+            by_kind, rest, is_packed=False
+        )
 
     def add(self, section: str, name: str, shape: Any, fields: Any, scalars: Any) -> None:
         group = None if section == manifest.MODEL else len(self.manifest.groups) - 1
@@ -74,11 +105,17 @@ class SourceCheckpoint(reader.Checkpoint):
         )
         for index, optimizer in enumerate(optimizers):
             outline.add_optimizer(index, optimizer)
+        self._additions: dict[str, list[Any]] = {}
         for key, value in source.others.items():
             outline.add_object("extra/" + trees.dotted(key), value)
+            for index, own in enumerate(optimizers):
+                path = key[len(own.key) :]
+                if key[: len(own.key)] == own.key and path[:1] != (restoring.SHARD_MARKS,):
+                    self._additions.setdefault(additions_name(index), []).append((path, value))
 
         self.manifest = saved = outline.manifest
         self._tensors, self._objects = outline.records, outline.objects
+        self._further = outline.further
         saved.world_size = source.world_size or 1
         saved.topology, saved.versions = source.topology, source.versions
         saved.committed_ns = max((x.modified_ns for x in source.file_statuses()), default=0)
@@ -92,6 +129,13 @@ class SourceCheckpoint(reader.Checkpoint):
         box = layout.whole(shape) if box is None else box
         stored = reader.StoredBox(layout.whole(shape), self._tensors[section, name], 0)
         return _Selection(section, name, shape, box, [stored] if layout.numel(box) else [])
+
+    def further(self, name: str, rank: int = 0, shard: str | None = None) -> StoredFurther:
+        return self._further.get(name, StoredFurther({}, {}))
+
+    def additions(self, name: str) -> list[tuple[tuple[Any, ...], Any]]:
+        found = self._additions.get(name, ())
+        return [(path, trees.load_tensors(x)) for path, x in found if trees.is_writable(x)]
 
     def has_object(self, key: str, rank: int) -> bool:
         return key in self._objects

@@ -23,7 +23,7 @@ MAX_OBJECT_BYTES = 1 << 26  # an object is serialized in memory
 
 def write(storage: Storage, source: Source, advance: bulk_reads.Advance) -> None:
     packed_checks.check(source)
-    plan = _Plan(source, advance)
+    plan = Plan(source, advance)
     plan.manifest.aliases = _tied_weights(source)
     for name, value in source.weights.items():
         if not isinstance(value, SavedTensor) or name.endswith(names.EXTRA_STATE):
@@ -42,7 +42,7 @@ def write(storage: Storage, source: Source, advance: bulk_reads.Advance) -> None
     plan.write(storage, bulk_reads.thread_count(trees.tensors([source.moments(), source.weights])))
 
 
-class _Plan:
+class Plan:
     """The manifest and the records to write. Tensors are not read until they are written."""
 
     def __init__(self, source: Source, advance: bulk_reads.Advance) -> None:
@@ -69,7 +69,12 @@ class _Plan:
                 section = manifest.optimizer_section(len(earlier - {manifest.MODEL}))
                 scalars = _scalars(optimizer, parameter, is_guess)
                 shape = manifest.NO_SHAPE if parameter.shape is None else parameter.shape
-                self.add(section, name, shape, parameter.moments, scalars)
+                self.add_state(section, name, shape, parameter, scalars)
+
+    def add_state(
+        self, section: str, name: str, shape: Any, parameter: Parameter, scalars: Any
+    ) -> None:
+        self.add(section, name, shape, parameter.moments, scalars)
 
     def add(self, section: str, name: str, shape: Any, fields: Any, scalars: Any) -> None:
         """Add a weight, or a parameter's state. ``fields`` maps names to saved tensors."""
@@ -97,7 +102,7 @@ class _Plan:
         meta = partial(torch.empty, device="meta")
         codec = tensor.precisions[0].codec if len(tensor.pieces) == 1 else None
         if codec is None or (self._is_from_packed and not _has_own_blocks(tensor)):
-            tensor = tensor.to(_stored_dtype(tensor))
+            tensor = tensor.to(stored_dtype(tensor))
             plain = moments.PlainMoment(meta(tensor.shape, dtype=tensor.dtype))
             return plain, [partial(bulk_reads.chunks, tensor, self._advance)]
         codes = meta(codec.code_bytes(tensor.numel), dtype=torch.uint8)
@@ -161,7 +166,7 @@ def _has_own_blocks(tensor: SavedTensor) -> bool:
     return piece.open(False).shape.numel() == layout.numel(piece.box) == tensor.numel
 
 
-def _stored_dtype(tensor: SavedTensor) -> torch.dtype:
+def stored_dtype(tensor: SavedTensor) -> torch.dtype:
     dtypes = {precision.dtype for precision in tensor.precisions}
     is_one_float_type = len(dtypes) == 1 and all(dtype.is_floating_point for dtype in dtypes)
     return dtypes.pop() if is_one_float_type else tensor.dtype

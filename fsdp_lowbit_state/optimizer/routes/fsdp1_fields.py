@@ -123,7 +123,7 @@ def _describe(rest: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
             described[key] = value.dtype if value.is_floating_point() else None
         elif fields.is_scalar(value):
             value = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-            described[key] = (repr(value.item() if isinstance(value, Tensor) else value), value)
+            described[key] = (fields.spelling(value), value)
         else:
             described[key] = None
     return described

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.packed.format import manifest, records, values
+from fsdp_lowbit_state.further import bundles
+from fsdp_lowbit_state.packed.format import manifest, records, stored_bundles, values
 from fsdp_lowbit_state.packed.format.datafile import DataFile
 from fsdp_lowbit_state.packed.format.records import StoredRecord
 from fsdp_lowbit_state.storage.files import reading
@@ -109,6 +110,17 @@ class Checkpoint:
         """Read an object, by default from the first rank that had ``key``."""
         with reading((file := self.file_with(key, rank)).path):
             return values.from_bytes(file.read(key, 0, file.arrays[key].numel))
+
+    def further(
+        self, name: str, rank: int = 0, shard: str | None = None
+    ) -> stored_bundles.StoredFurther:
+        """The further state under a name. With ``shard``, only as much as that shard needs."""
+        found = stored_bundles.read(self, name, rank, shard)
+        return stored_bundles.StoredFurther({bundles.FIELDS: found} if found else {}, {})
+
+    def additions(self, name: str) -> list[tuple[tuple[Any, ...], Any]]:
+        """The additions to a state dict that are not in a bundle. Only other formats have any."""
+        return []
 
     def file_with(self, key: str, rank: int | None = None) -> DataFile:
         for file in self.files(self.manifest.objects[key] if rank is None else rank, key):

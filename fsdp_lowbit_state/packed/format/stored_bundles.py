@@ -4,17 +4,34 @@ All ranks use the same keys. So the manifest does not grow with the ranks, a ten
 share is written once, and each rank writes its own version of the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.packed.format import manifest, records
-from fsdp_lowbit_state.packed.format.reader import Checkpoint
 from fsdp_lowbit_state.storage.files import reading
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
+
+if TYPE_CHECKING:
+    from fsdp_lowbit_state.packed.format.reader import Checkpoint
+
+
+class StoredFurther(NamedTuple):
+    """What a checkpoint has of some further state, beside the scalars and moments in its records.
+
+    Attributes:
+        bundles: By their kind.
+        fields: Other formats' fields that are neither moments nor scalars.
+        is_packed: Whether the dtypes and devices follow the rules of this format, or torch's.
+    """
+
+    bundles: Mapping[str, Sequence[Bundle]]
+    fields: dict[str, Any]
+    is_packed: bool = True
 
 
 def common_name(optimizer: int, member: int) -> str:
@@ -41,7 +58,7 @@ def names(saved: manifest.Manifest) -> list[str]:
 
 
 def read(
-    checkpoint: Checkpoint, name: str, rank: int = 0, shard: str | None = None
+    checkpoint: "Checkpoint", name: str, rank: int = 0, shard: str | None = None
 ) -> list[Bundle]:
     """Return a bundle for each saved shard, or only that of ``shard`` if it was saved.
 
@@ -59,7 +76,7 @@ def read(
     return list(found.values())
 
 
-def _versions(checkpoint: Checkpoint, name: str, own_rank: int) -> Iterator[Bundle]:
+def _versions(checkpoint: "Checkpoint", name: str, own_rank: int) -> Iterator[Bundle]:
     saved = checkpoint.manifest
     for start in (manifest.SHARD_BUNDLE + name, manifest.BUNDLE + name):
         if (key := f"{start}#{bundles.TREE}") not in saved.objects:
@@ -72,7 +89,7 @@ def _versions(checkpoint: Checkpoint, name: str, own_rank: int) -> Iterator[Bund
                     break
 
 
-def _read_version(checkpoint: Checkpoint, start: str, rank: int) -> Bundle:
+def _read_version(checkpoint: "Checkpoint", start: str, rank: int) -> Bundle:
     def array(number: str, shape: layout.Shape | None) -> SavedTensor:
         key, saved = f"{start}#{number}", checkpoint.manifest
         is_own = key in saved.differing and checkpoint.has_object(key, rank)
@@ -85,7 +102,7 @@ def _read_version(checkpoint: Checkpoint, start: str, rank: int) -> Bundle:
         return bundles.parse(array(bundles.TREE, None).load(), array)
 
 
-def as_keys(checkpoint: Checkpoint, name: str) -> dict[str, SavedTensor]:
+def as_keys(checkpoint: "Checkpoint", name: str) -> dict[str, SavedTensor]:
     """The keys that all the shards' bundles would have in an entry of a state dict."""
     kind = name.partition("/")[0]
     kind = kind if kind in (bundles.COMMON, bundles.ADDITIONS) else bundles.FIELDS
@@ -93,7 +110,7 @@ def as_keys(checkpoint: Checkpoint, name: str) -> dict[str, SavedTensor]:
     return {key: SavedTensor.of(x) if isinstance(x, Tensor) else x for key, x in arrays}
 
 
-def by_entry(checkpoint: Checkpoint) -> dict[tuple[str, str], dict[str, SavedTensor]]:
+def by_entry(checkpoint: "Checkpoint") -> dict[tuple[str, str], dict[str, SavedTensor]]:
     """`as_keys` of all the bundles, by the section and name of the entry that carries them."""
     saved, found = checkpoint.manifest, dict[tuple[str, str], dict[str, SavedTensor]]()
     first_entries: dict[int, tuple[str, str]] = {}

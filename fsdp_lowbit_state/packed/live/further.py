@@ -1,21 +1,23 @@
 """Saves and loads the optimizers' further state. See Note [Bundles] in the package `further`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsdp_lowbit_state.adapters.base import Adapter
+from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.further import bundles, fields, holders
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.optimizer import additions, attach
-from fsdp_lowbit_state.packed.format import records, stored_bundles
+from fsdp_lowbit_state.packed.format import reader, records, stored_bundles
 from fsdp_lowbit_state.packed.format.manifest import full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint
 from fsdp_lowbit_state.packed.live.optimizers import OptimizerShard
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment
+from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 
 def export_entry(
@@ -103,11 +105,19 @@ class FurtherPlan:
         for name, optimizer in _additions_names(optimizers, adapters):
             with (adapter := attach.adapter_of(optimizer)).further.loading():
                 found = additions.values_in(optimizer, self._of_optimizer(name, adapter))
-            self._additions.append((optimizer, found))
+            self._additions.append((optimizer, found + checkpoint.additions(name)))
 
     def _of_optimizer(self, name: str, adapter: Adapter) -> list[Bundle]:
         shard = bundles.shard_of_all(adapter.further.scope.params)
-        return stored_bundles.read(self._checkpoint, name, self._rank, shard)
+        found = self._checkpoint.further(name, self._rank, shard).bundles
+        return [bundle for own in found.values() for bundle in own]
+
+    def can_resize(self, section: str, name: str) -> bool:
+        """Whether all of a parameter's saved state is moments and scalars."""
+        record = reader.leading_record(self._checkpoint.select_first_element(section, name))
+        stored = self._checkpoint.further(full_name(section, name))
+        has_values = any(x.tensors for own in stored.bundles.values() for x in own)
+        return not (has_values or stored.fields or (record and _factors(record.scalars)))
 
     def match(
         self, item: OptimizerShard, names: Sequence[str], record: records.StoredRecord | None
@@ -119,44 +129,39 @@ class FurtherPlan:
             record: The record that has the shard's scalars.
         """
         section, adapter, slot, shard = item
-        entry = {}
+        own_shard, entry = bundles.shard_of(slot.param), {}
         if record is not None:
-            entry = {name: _outline(slot.param, dtype) for name, dtype in record.dtypes.items()}
-            entry = {k: x for k, x in (record.scalars | entry).items() if _is_further(adapter, k)}
-        own = bundles.shard_of(slot.param)
-        saved = [
-            stored_bundles.read(self._checkpoint, full_name(section, x), self._rank, own)
-            for x in names
+            moments = {name: _outline(slot.param, dtype) for name, dtype in record.dtypes.items()}
+            entry = {k: x for k, x in (record.scalars | moments).items() if not adapter.can_load(k)}
+        parts = [
+            self._checkpoint.further(full_name(section, x), self._rank, own_shard) for x in names
         ]
-        chosen = [fields.choose(slot.param, entry, {bundles.FIELDS: x}) for x in saved if x]
-        found = (chosen[0] if chosen else fields.Saved(entry))._replace(is_packed=True)
-        infos = self._checkpoint.manifest.sections.get(section, {})
-        if entry and any(infos[x].layout != shard.segments[0].layout for x in names[:1]):
+        if not (entry or any(part.fields or part.bundles for part in parts)):
+            self._entries[adapter, slot.index] = fields.Saved({})
+            return
+
+        saved, *_ = [fields.choose(slot.param, entry | x.fields, x.bundles) for x in parts]
+        saved = saved._replace(is_packed=parts[0].is_packed)
+        described = {name for bundle in saved.bundles for name in bundle.nodes}
+        if self._checkpoint.manifest.sections[section][names[0]].layout != shard.segments[0].layout:
+            for key in (key for part in parts for key in part.fields if key not in described):
+                raise bundles.unshardable_error(key)
             self._require_equal_scalars(item, names)
-        adapter.further.check(slot.param, slot.group, found)
-        self._entries[adapter, slot.index] = found
+        adapter.further.check(slot.param, slot.group, _with_tensors(saved, _meta))
+        self._entries[adapter, slot.index] = saved
 
     def _require_equal_scalars(self, item: OptimizerShard, names: Sequence[str]) -> None:
         """On another layout, a shard gets the scalars of any shard that it overlaps."""
         section, adapter, _, _ = item
         # torch's own optimizers have equal scalars, which spares opening every rank's files.
-        select = self._checkpoint.select_first_element
-        select = (
-            self._checkpoint.select
-            if adapter.further.scope.owners or adapter.is_portable
-            else select
-        )
+        is_torch = not (adapter.further.scope.owners or adapter.is_portable)
+        select = self._checkpoint.select_first_element if is_torch else self._checkpoint.select
         found = {stored.record for name in names for stored in select(section, name).stored}
-        versions = [
-            dict.fromkeys(record.fields) | {k: x for k, x in record.scalars.items() if k != "step"}
-            for record in found
-            if record.fields or record.scalars
-        ]
-        for key in sorted({key for own in versions for key in own if _is_further(adapter, key)}):
+        versions = [dict.fromkeys(x.fields) | x.scalars for x in found if x.fields or x.scalars]
+        keys = {key for own in versions for key in own if not adapter.can_load(key)} - {"step"}
+        for key in sorted(keys):
             values = [own.get(key, ()) for own in versions]
-            # Earlier releases kept the factors of an unsharded parameter among the scalars.
-            has_factor = any(isinstance(x, Tensor) and x.dim() for x in values)
-            if has_factor or len({repr(x.item() if torch.is_tensor(x) else x) for x in values}) > 1:
+            if _factors({key: values[0]}) or len({fields.spelling(x) for x in values}) > 1:
                 raise bundles.unshardable_error(key)
 
     def prepare_load(
@@ -169,8 +174,14 @@ class FurtherPlan:
             moments |= adapter.prepare_load(slot, own_part(adapter, record.scalars), dtypes)
         else:
             adapter.reset_state(slot)
-        saved = self._entries.get((adapter, slot.index), fields.Saved({}))
-        values = adapter.further.restore(slot.param, slot.group, saved)
+        if (saved := self._entries.get((adapter, slot.index))) is None:
+            # A new parameter keeps what the optimizer's constructor gave it, such as a seed.
+            if adapter.further.live.fields(slot.param, slot.group).get("step"):
+                adapter.further.live.clear(slot.param, slot.group)
+            return moments
+        values = adapter.further.restore(
+            slot.param, slot.group, _with_tensors(saved, SavedTensor.load)
+        )
         empty = (name for name, value in saved.fields.items() if getattr(value, "is_meta", False))
         return moments | {name: PlainMoment(sharding.local(values[name])) for name in empty}
 
@@ -189,13 +200,23 @@ class FurtherPlan:
 
 def own_part(adapter: Adapter, values: Mapping[str, Any]) -> dict[str, Any]:
     """The scalars or the moments of a record that the adapter describes."""
-    return {key: value for key, value in values.items() if not _is_further(adapter, key)}
+    return {key: value for key, value in values.items() if adapter.can_load(key)}
 
 
-def _is_further(adapter: Adapter, key: str) -> bool:
-    is_known = key == "step" or key in adapter.algorithm.accepted
-    return not (adapter.is_portable and (is_known or adapter.describes(key)))
+def _factors(scalars: Mapping[str, Any]) -> list[str]:
+    """Format versions 1 and 2 keep the factors of an unsharded parameter among its scalars."""
+    return [key for key, value in scalars.items() if isinstance(value, Tensor) and value.dim()]
 
 
 def _outline(param: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(sharding.local(param).shape, dtype=dtype, device="meta")
+
+
+def _meta(tensor: SavedTensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _with_tensors(saved: fields.Saved, load: Callable[[SavedTensor], Tensor]) -> fields.Saved:
+    """Another format's fields stay in their file until their parameter's turn."""
+    found = saved.fields and upstream.tree_map_only(SavedTensor, load, saved.fields)
+    return saved._replace(fields=found)

@@ -212,7 +212,7 @@ class LoadPlan:
                     rules.enforce(adapter.check_saved_state(slot, scalars, dtypes))
             rules.enforce(rules.check_joined_parts(adapter.algorithm, (x.fields for x in found)))
             leading = reader.leading_record(*sources)
-            self.further.match(item, self._saved_names_of(section, shard), leading)
+            self.further.match(item, saved_names, leading)
         return selections, leading
 
     def _drop_state_of_another_shape(
@@ -221,8 +221,7 @@ class LoadPlan:
         """State such as Adafactor's factors cannot be resized, so its parameter starts fresh."""
         keys = {(item.section, name) for name in saved_names}
         for key in filter(self.changes.resized.__contains__, keys):
-            record = reader.leading_record(self._checkpoint.select_first_element(*key))
-            if record and any(torch.is_tensor(x) and x.dim() for x in record.scalars.values()):
+            if not self.further.can_resize(*key):
                 self.matched -= keys
                 for segment in item.shard.segments:
                     self._note_missing(item.section, segment.name)
