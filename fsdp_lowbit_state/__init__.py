@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fsdp_lowbit_state.packed.loading import LoadReport
     from fsdp_lowbit_state.resuming.api import load
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Adapter",
     "CheckpointError",

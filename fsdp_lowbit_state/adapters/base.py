@@ -73,7 +73,7 @@ class Adapter(ABC):
         return True
 
     def describes(self, key: str) -> bool:
-        """Whether `moments` and `get_step` cover a key of the state. Others are saved as they are."""
+        """Whether `moments` and `get_step` cover a key of the state. Others are further state."""
         # An adapter that reads the state in its own way may know any key.
         reads_any = type(self).moments is not Adapter.moments
         return reads_any or key == "step" or key in self._moment_names
@@ -154,8 +154,14 @@ class Adapter(ABC):
         if not self.is_portable:
             return {}, dict(entry)
         further = {key: value for key, value in entry.items() if bundles.parse_key(key)}
-        if further or self.further.scope.owners:
-            further |= {key: value for key, value in entry.items() if not self.can_load(key)}
+        is_described = any(not key.startswith(bundles.OF_OPTIMIZER) for key in further)
+        if is_described or self.further.scope.owners:
+            unknown = {key for key in entry if not self.can_load(key)}
+            further |= {
+                k: entry[k]
+                for k in entry
+                if k in unknown and (is_described or k not in algorithms.MOMENTS)
+            }
         return {key: value for key, value in entry.items() if key not in further}, further
 
     def check_live_state(self, slot: Slot) -> None:
@@ -209,6 +215,9 @@ class Adapter(ABC):
         if set(moments) != set(expected):
             why = f"expected the moments {list(expected)}, but found {list(moments)}"
             raise self._unsupported(slot, why)
+        for name, moment in moments.items():
+            if moment.shape.numel() != sharding.local(slot.param).numel():
+                raise self._unsupported(slot, f"{name!r} has the shape {list(moment.shape)}")
         return moments
 
     def _unsupported(self, slot: Slot, why: str) -> UnsupportedOptimizerError:

@@ -92,6 +92,10 @@ class _StepOnShards:
 class BitsAndBytesAdapter(Adapter):
     mixin = _StepOnShards
 
+    @classmethod
+    def handles(cls, optimizer: Optimizer) -> bool:
+        return not native.has_projections(optimizer.param_groups)
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         name = getattr(optimizer, "optimizer_name", "")

@@ -20,6 +20,7 @@ FIELDS = "fields"  # one parameter's state
 DIFFERING = "differing"  # the fields on which FSDP1's ranks turned out to differ
 COMMON = "common"  # the optimizer's state that belongs to no parameter
 ADDITIONS = "additions"  # what its own `state_dict` or its hooks add to a state dict
+OF_OPTIMIZER = (COMMON, ADDITIONS)
 
 WHOLE = "whole"  # the shard of a parameter that is not sharded
 ANY = "any"  # stands for every shard, in a bundle that has no values of its own
@@ -143,7 +144,7 @@ def is_needed(key: Any, of_param: str, of_optimizer: str) -> bool:
     """Whether a rank with these shards needs a key. On the same layout, it needs only its own."""
     if not (found := parse_key(key)):
         return True
-    own = of_param if found[0] in (FIELDS, DIFFERING) else of_optimizer
+    own = of_optimizer if found[0] in OF_OPTIMIZER else of_param
     return found[1] == own or not same_layout(found[1], own)
 
 

@@ -66,6 +66,10 @@ def find_class(name: str, owners: tuple[type, ...]) -> type | None:
     return found if is_imported and package_of(found) not in sys.stdlib_module_names else None
 
 
+def can_rebuild(kind: type, owners: tuple[type, ...]) -> bool:
+    return find_class(name_of(kind), owners) is kind
+
+
 class _Uses(NamedTuple):
     """The names of attributes in the methods of some classes."""
 

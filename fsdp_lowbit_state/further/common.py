@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.further import bundles, classes, decoding, encoding, fields, places
+from fsdp_lowbit_state.further import bundles, classes, counters, decoding, encoding, fields, places
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.further.encoding import Scope
 from fsdp_lowbit_state.schema import param_groups
@@ -43,7 +43,7 @@ def _is_special(scope: Scope, key: str, value: Any) -> bool:
         callable(value)
         or classes.package_of(kind) == "torch"
         or classes.is_generator(value)
-        or classes.find_class(classes.name_of(kind), scope.owners) is kind
+        or classes.can_rebuild(kind, scope.owners)
     )
 
 
@@ -61,6 +61,8 @@ def export(
             is_setting = key not in param_groups.MEMBERS and not param_groups.is_table(value)
             if _is_special(scope, key, value) or (is_setting and not has_groups):
                 values[f"group {index}:{key}"] = value
+    if scope.owners and not is_packed and bundles.shard_of_all(scope.params) != bundles.WHOLE:
+        values |= _counters(scope)
     if schedulers := live.hidden_schedulers():
         values["schedulers:"] = schedulers
     encoder = encoding.Encoder(scope, None, keeps_handles=True)
@@ -75,6 +77,14 @@ def export(
         except ValueError as error:
             raise ValueError(f"its state under {list(others)} {error}") from None
     return bundle_of(scope, nodes, encoder.tensors)
+
+
+def _counters(scope: Scope) -> dict[str, list[Any]]:
+    """Each counter's value in each group. They may differ by rank, and DCP keeps just one."""
+    merged = {key: value for group in scope.groups for key, value in group.items()}
+    found = counters.only_counters(scope.optimizer, merged, merged)
+    keys = sorted(key for key, value in found.items() if type(value) in (int, float))
+    return {f"counter:{key}": [group.get(key) for group in scope.groups] for key in keys}
 
 
 def bundle_of(scope: Scope, nodes: dict[str, Any], tensors: Sequence[Tensor]) -> Bundle | None:
@@ -97,10 +107,15 @@ def restore(scope: Scope, live: places.Places, bundle: Bundle, is_trial: bool = 
                 continue
             is_setting = place.startswith("group ")
             holder = scope.groups[int(place[6:])] if is_setting else vars(scope.optimizer)
-            value = decoder.decode(node, holder.get(key, decoding.ABSENT))
+            value = decoder.decode(
+                node, decoding.ABSENT if place == "counter" else holder.get(key, decoding.ABSENT)
+            )
         if is_trial or value is decoding.ABSENT:
             continue
-        if is_setting:
+        if place == "counter":  # other groups keep the saved groups' values, which they have by now
+            for group, own in zip(scope.groups, value, strict=False):
+                group |= {key: own} if len(value) == len(scope.groups) and own is not None else {}
+        elif is_setting:
             holder[key] = value
         elif place == "state":
             live.set_other_keys(value)

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import enum
 import random
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -154,7 +155,8 @@ class Decoder:
             arguments = self.decode(node[tag])
             return None if self._is_trial else kind.__tensor_unflatten__(*arguments)
         is_reused = type(live) is kind and "state" in node
-        found = live if is_reused else object.__new__(kind)
+        new: Any = types.SimpleNamespace if kind is types.SimpleNamespace else object
+        found = live if is_reused else new.__new__(kind)
         for name in node["state"] if is_reused else node["object"]:
             value = self.decode(node["object"][name], getattr(live, name, ABSENT))
             if value is not ABSENT and not self._is_trial:
@@ -200,8 +202,8 @@ class Decoder:
                 source = SavedTensor(source.shape, source.dtype)  # only one rank gets the sum
         else:
             shard = self.decode(shard_node, sharding.local(live))
-            return None if self._is_trial else sharding.sharded_like(outline, shard)
-        return sharding.sharded_like(outline, self._shard(shard_node, source, sharding.local(live)))
+            return None if self._is_trial else _wrapped(shard, outline, live)
+        return _wrapped(self._shard(shard_node, source, sharding.local(live)), outline, live)
 
     def _shard(self, node: Any, source: Any, live: Any, like: Tensor | None = None) -> Tensor:
         """The values of ``source``, with the dtype, the device and the strides that they had."""
@@ -227,6 +229,11 @@ class Decoder:
         if isinstance(source, SavedTensor):
             return source.read_box(layout.whole(shape), live) if live.numel() else live
         return live.zero_() if source.is_meta else live.copy_(source)
+
+
+def _wrapped(shard: Tensor, outline: Tensor, live: Any) -> Tensor:
+    """A live DTensor whose shard was filled in place stays the same object."""
+    return live if shard is sharding.local(live) else sharding.sharded_like(outline, shard)
 
 
 def _fits(tensor: Any, outline: Tensor, device: torch.device) -> bool:

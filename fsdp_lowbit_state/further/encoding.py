@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.further import classes
+from fsdp_lowbit_state.further import classes, copies
 from fsdp_lowbit_state.schema import native, state_dicts
 from fsdp_lowbit_state.tensors import sharding
 
@@ -60,6 +60,7 @@ class Scope:
         nodes: dict[int, Any] = {id(self.optimizer): {"optimizer": None}}
         nodes |= {id(group): {"group": index} for index, group in enumerate(self.groups)}
         nodes |= {id(module): {"module": index} for index, module in enumerate(self.modules)}
+        nodes |= {id(copies.in_model(param)): KEEP for param in self.params}
         return nodes | {id(param): {"param": index} for index, param in enumerate(self.params)}
 
 
@@ -170,8 +171,9 @@ class Encoder:
             return self._unknown(f"a {kind.__name__}")
         if self.keeps_handles and is_stateful:
             return {"stateful": self.encode(value.state_dict())}
-        if classes.find_class(name := classes.name_of(kind), self._scope.owners) is not kind:
+        if not classes.can_rebuild(kind, self._scope.owners):
             return self._unknown(f"a {kind.__name__}")
+        name = classes.name_of(kind)
         if isinstance(value, enum.Enum):
             return {"enum": value.name, "class": name}
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -192,7 +194,7 @@ class Encoder:
         raise ValueError(f"holds {what}, which could not be loaded again without running code")
 
     def _tensor(self, value: Tensor, field: list[Any] | None) -> Any:
-        if field is not None and self._param is not None and is_moment(value, self._param):
+        if field and self._param is not None and value.dim() and is_moment(value, self._param):
             return self._moment(value, self._param, field)
         if isinstance(value, DTensor):
             return self._dtensor(value, field)
@@ -254,12 +256,12 @@ class Encoder:
 
     def _subclass(self, value: Any) -> Any:
         kind: type = type(value)
-        if classes.find_class(name := classes.name_of(kind), self._scope.owners) is not kind:
+        if not classes.can_rebuild(kind, self._scope.owners):
             return self._unknown(f"a {kind.__name__}")
         names, context = value.__tensor_flatten__()
         parts = {part: getattr(value, part) for part in names}
         arguments = [parts, context, value.shape, value.stride()]
-        return {"subclass": self.encode(arguments), "class": name}
+        return {"subclass": self.encode(arguments), "class": classes.name_of(kind)}
 
 
 def _placement(placement: Any) -> Any:

@@ -140,6 +140,9 @@ def choose(
         shards = [shard, *(x.shard for x in by_kind[kind] if x.shard != bundles.ANY)]
         can_merge = kind == bundles.FIELDS and len({x.startswith("flat") for x in shards}) == 1
         chosen.append(bundles.choose(by_kind[kind], shard, shape, can_merge))
+    if bundles.is_flat_shard(param) and not param.numel():  # it takes only what it saved itself
+        own = [x for saved in by_kind.values() for x in saved if x.shard == shard]
+        chosen = [bundle for bundle in chosen if any(bundle is x for x in own)]
     return Saved(fields, [bundle for bundle in chosen if bundle])
 
 
@@ -150,7 +153,9 @@ def restore(
     described: dict[str, tuple[decoding.Decoder, Any]] = {}
     for bundle in saved.bundles:
         decoder = decoding.Decoder(scope, param, saved.fields, bundle.tensors, is_trial)
-        described |= {name: (decoder, x) for name, x in bundle.nodes.items() if x != _AS_IT_IS}
+        described |= {
+            name: (decoder, x) for name, x in bundle.nodes.items() if _applies(x, name, saved)
+        }
     values = {}
     for name in dict.fromkeys([*saved.fields, *described]):
         if name in described:
@@ -165,6 +170,15 @@ def restore(
         else:
             values[name] = _restored(name, saved.fields[name], param, group, saved.is_packed)
     return values
+
+
+def _applies(node: Any, name: str, saved: Saved) -> bool:
+    """A note for any shard may come from a rank on which the field was of another kind."""
+    if not isinstance(node, dict) or "field" not in node:
+        return node != _AS_IT_IS
+    value = saved.fields.get(name)
+    has_dimensions = bool(node.get("is_moment") or node.get("is_whole"))
+    return isinstance(value, Tensor) and has_dimensions == bool(value.dim())
 
 
 def _check(name: str, value: Any, param: Tensor) -> None:

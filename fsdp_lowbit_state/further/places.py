@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.further import classes
+from fsdp_lowbit_state.further import classes, copies
 from fsdp_lowbit_state.further.encoding import Scope
 from fsdp_lowbit_state.schema.param_groups import is_table
+from fsdp_lowbit_state.tensors import sharding
 
 WHOLE_ENTRY = "state::"  # the only field of an entry that is not a dict of names
+MASTER_COPY = "master_copy"  # the values of a wrapper's master weights
 _IN_A_TABLE = re.compile(r"(state|group|attribute):([^:]*):(.*)", re.DOTALL)
 _TORCH_ATTRIBUTES = ("state", "param_groups", "defaults", "step")
 
@@ -51,6 +53,8 @@ class Places:
             fields = {key: value for key, value in entry.items() if self._is_further(key)}
         else:
             fields = {WHOLE_ENTRY: entry}
+        if copies.is_master(param):
+            fields[MASTER_COPY] = param.detach()
         for prefix, table in self._tables(group):
             if param in table:
                 own = table[param] if _has_names(table[param]) and table[param] else None
@@ -68,7 +72,11 @@ class Places:
         for _, table in self._tables(group):
             table.pop(param, None)
 
-    def add(self, param: Tensor, group: dict[str, Any], name: str, value: Any) -> None:
+    def add(self, param: Tensor, group: dict[str, Any], name: str, value: Any) -> Any:
+        """Put a field in its place, and return the value that is there now."""
+        if name == MASTER_COPY:
+            sharding.local(master := param.detach()).copy_(sharding.local(value))
+            return master
         table, field = self._state, name
         if found := _IN_A_TABLE.fullmatch(name):
             place, key, field = found.groups()
@@ -81,6 +89,7 @@ class Places:
             table.setdefault(param, {})[field] = value
         else:
             table[param] = value
+        return value
 
     def _tables(self, group: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
         yield from self._attribute_tables
@@ -131,7 +140,7 @@ class Places:
             self._state.update(values)
 
     def hidden_schedulers(self) -> list[LRScheduler]:
-        """The schedulers that only gradient hooks know of, as in Trainer's layer-wise optimizers."""
+        """The schedulers that only gradient hooks know of, as in Trainer's layer-wise mode."""
         found = {}
         for param in self._scope.params:
             for hook in filter(

@@ -55,12 +55,10 @@ class FurtherState:
     def restore(self, param: Tensor, group: dict[str, Any], saved: fields.Saved) -> dict[str, Any]:
         """Replace the parameter's further fields, and return the new ones."""
         if bundles.is_flat_shard(param) and not (param.numel() or saved.fields or saved.bundles):
-            return {}  # nothing is saved for such a shard, whose constructor may have given it state
+            return {}  # an empty shard keeps whatever state the constructor gave it
         self.live.clear(param, group)
         values = fields.restore(self.scope, param, group, saved)
-        for name, value in values.items():
-            self.live.add(param, group, name, value)
-        return values
+        return {name: self.live.add(param, group, name, value) for name, value in values.items()}
 
     def export_common(self, *, is_packed: bool = False, has_groups: bool = True) -> Bundle | None:
         with self._refusing(""):

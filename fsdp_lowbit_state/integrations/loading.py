@@ -20,8 +20,8 @@ from torch.distributed.fsdp import FSDPModule
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.formats import unfinished
-from fsdp_lowbit_state.further import bundles, holders
-from fsdp_lowbit_state.optimizer import attach, by_name, offloading, parameters, templates
+from fsdp_lowbit_state.further import bundles, copies, holders
+from fsdp_lowbit_state.optimizer import attach, by_name, parameters, templates
 from fsdp_lowbit_state.optimizer.routes import full_state, members, placeholders
 from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema import rules, state_dicts
@@ -53,7 +53,7 @@ def trains(optimizer: Any, model: nn.Module) -> bool:
             module.reshard()  # after an evaluation, the module holds gathered parameters
     # An optimizer that only holds others may have a dummy parameter.
     inner = (member for member in holders.members(optimizer) if not holders.held_by(member))
-    params = {offloading.in_model(slot.param) for member in inner for slot in slots(member)}
+    params = {copies.in_model(slot.param) for member in inner for slot in slots(member)}
     return params <= set(model.parameters())
 
 

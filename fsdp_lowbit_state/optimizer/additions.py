@@ -135,7 +135,7 @@ def find(optimizer: Any) -> Additions:
 
 def _find(node: Any, path: Path, views: Sequence[_View], live: set[int]) -> tuple[Additions, bool]:
     """Return the additions within ``node``, and whether it has any of the live state."""
-    if id(node) in live:
+    if id(node) in live or (type(node) is dict and not node):  # or an entry without any state
         return [], True
     if isinstance(node, Mapping) and state_dicts.is_state_dict(node):
         sizes = [len(group["params"]) for group in node["param_groups"]]

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.adapters.registry import DEFAULT, Match, find_adapter
-from fsdp_lowbit_state.further import classes, holders
+from fsdp_lowbit_state.further import classes, copies, holders
 from fsdp_lowbit_state.further.holders import unwrap
-from fsdp_lowbit_state.optimizer import history, offloading, portable, restoring
+from fsdp_lowbit_state.optimizer import history, portable, restoring
 
 _listeners: list[set[int]] = []  # see `noting_calls`
 
@@ -53,7 +53,7 @@ def set_state(optimizer: Any, state_dict: Any) -> None:
 
 def note_load(optimizer: Any) -> None:
     history.note_state(optimizer)
-    offloading.refresh_copies(optimizer)
+    copies.refresh_copies(optimizer)
 
 
 def run_save_pre_hooks(optimizer: Any) -> None:
@@ -67,7 +67,7 @@ def run_load_post_hooks(optimizer: Any) -> None:
 
 
 def is_stateful(member: Any) -> bool:
-    """Whether a member can have state. It depends on its class, and not on how far it has trained."""
+    """Whether a member can have state. That does not depend on how far it has trained."""
     if not holders.held_by(member):
         return True
     further = adapter_of(member).further

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.further import holders, places
-from fsdp_lowbit_state.optimizer import attach, history, offloading, subclasses
+from fsdp_lowbit_state.further import copies, holders, places
+from fsdp_lowbit_state.optimizer import attach, history, subclasses
 
 OptimizerT = TypeVar("OptimizerT")
 
@@ -51,7 +51,7 @@ def protect(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     subclasses.swap_class(optimizer)
     for member in members:
         subclasses.swap_class(member)
-        offloading.link_copies(member)
+        copies.link(member, holders.held_by(member))
         if member is not members[-1]:
             member._is_held = True
         if packed:

@@ -18,7 +18,7 @@ from fsdp_lowbit_state.optimizer import additions, attach, restoring
 from fsdp_lowbit_state.schema import state_dicts
 from fsdp_lowbit_state.schema.state_dicts import HELD
 
-_DEEPER = "additions_by_path"  # what the optimizer's own method adds to its entries and groups
+_BY_PATH = "additions_by_path"  # what an optimizer's own method adds, if not as keys at the top
 
 
 def state_dict(optimizer: Any, own_method: Callable[[], Any]) -> Any:
@@ -28,7 +28,7 @@ def state_dict(optimizer: Any, own_method: Callable[[], Any]) -> Any:
             found = additions.find(optimizer)
             deeper = [(path, value) for path, value in found if len(path) > 1]
             on_top = {path[0]: value for path, value in found if len(path) == 1}
-            return usual | on_top | ({_DEEPER: tuple(deeper)} if deeper else {})
+            return usual | on_top | ({_BY_PATH: tuple(deeper)} if deeper else {})
     with attach.noting_calls() as reached:
         own = own_method()
     if holders.is_zero(optimizer) or not isinstance(own, Mapping):
@@ -44,10 +44,7 @@ def state_dict(optimizer: Any, own_method: Callable[[], Any]) -> Any:
 def load_state_dict(optimizer: Any, own_method: Callable[[Any], None], state_dict: Any) -> None:
     """The state dict may also have `HELD` alone, as FSDP1's routes make it."""
     if _may_hide_bundles(optimizer) and _has_bundles(state_dict) and HELD not in state_dict:
-        attach.set_state(optimizer, state_dict)
-        added = state_dict.keys() - {*restoring.USUAL_KEYS, _DEEPER}
-        found = [((key,), state_dict[key]) for key in added]
-        return additions.replay(optimizer, [*found, *state_dict.get(_DEEPER, ())])
+        return load_usual(optimizer, state_dict, always_replays=True)
     members, name, held = holders.members(optimizer), type(optimizer).__name__, {}
     if isinstance(state_dict, Mapping) and HELD in state_dict:
         state_dict = dict(state_dict)
@@ -72,7 +69,22 @@ def load_state_dict(optimizer: Any, own_method: Callable[[Any], None], state_dic
         for member in (member for member in inner if id(member) not in reached):
             attach.set_state(member, Optimizer.state_dict(member))
     for key, own in held.items():
-        attach.set_state(members[int(key)], own)
+        load_usual(members[int(key)], own)
+
+
+def usual_state_dict(optimizer: Any, origin: Any) -> dict[str, Any]:
+    """The optimizer's own state in torch's usual structure, whatever its own method returns."""
+    found = additions.find(optimizer) if attach.has_own_methods(optimizer) else []
+    return attach.get_state(optimizer, origin) | ({_BY_PATH: tuple(found)} if found else {})
+
+
+def load_usual(optimizer: Any, state_dict: Any, always_replays: bool = False) -> None:
+    """Load a state dict of torch's usual structure, and then give the optimizer its additions."""
+    attach.set_state(optimizer, state_dict)
+    on_top = state_dict.keys() - {*restoring.USUAL_KEYS, _BY_PATH}
+    found = [*(((key,), state_dict[key]) for key in on_top), *state_dict.get(_BY_PATH, ())]
+    if found or always_replays:
+        additions.replay(optimizer, found)
 
 
 def _may_hide_bundles(optimizer: Any) -> bool:

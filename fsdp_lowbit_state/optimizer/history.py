@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fsdp_lowbit_state.optimizer.offloading import in_model
+from fsdp_lowbit_state.further.copies import in_model
 
 # An attribute, because a weak reference would keep `Module.to` from swapping the parameter.
 _MARK = "_was_trained"

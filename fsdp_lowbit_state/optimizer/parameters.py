@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_lowbit_state.compat import upstream
-from fsdp_lowbit_state.optimizer import offloading
+from fsdp_lowbit_state.further import copies
 from fsdp_lowbit_state.schema import names, state_dicts
 from fsdp_lowbit_state.schema.names import NameIndex
 
@@ -33,8 +33,8 @@ def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
 def trained_names(model: nn.Module, optimizers: Iterable[Any]) -> dict[Tensor, list[str]]:
     """Like `parameter_names`, but a copy that an optimizer trains replaces its parameter."""
     trained = (param for own in optimizers for param in state_dicts.listed(own.param_groups))
-    copies = {offloading.in_model(param): param for param in trained}
-    return {copies.get(param, param): own for param, own in parameter_names(model).items()}
+    copy_of = {copies.in_model(param): param for param in trained}
+    return {copy_of.get(param, param): own for param, own in parameter_names(model).items()}
 
 
 def is_flat(param: Tensor) -> bool:

@@ -26,7 +26,7 @@ def swap_class(optimizer: Any) -> None:
 
 def is_completed(optimizer: Any) -> bool:
     """Whether the optimizer has been found to hold others, or to have methods of its own."""
-    return getattr(type(optimizer), "_is_completed", False)
+    return "load_state_dict" in vars(type(optimizer)) and "_original" in vars(type(optimizer))
 
 
 @functools.cache
@@ -61,7 +61,6 @@ def _subclass(original: type, match: Match, is_completed: bool) -> type:
         "__reduce_ex__": reduce,
         "_match": match,
         "_original": original,
-        "_is_completed": is_completed,
     }
     if is_completed:
         namespace |= {"state_dict": state_dict, "load_state_dict": load_state_dict}

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.further import copies
 from fsdp_lowbit_state.packed.format import reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.group import CheckpointGroup
@@ -184,6 +185,7 @@ class Loader:
             param_groups.update(adapter.optimizer.param_groups, settings)
         if plan.weights:
             args.inventory.restore_module_state(plan.objects["module"], plan.weights)
+            copies.note_loaded_weights(args.inventory.live)
         plan.further.finish()
         for kind in ("extra", "per_rank"):
             for name, target in args.objects[kind].items():
@@ -220,7 +222,7 @@ class Loader:
                 self._state_elements += moment.shape.numel()
                 self._low_bit_elements += moment.shape.numel() if moment.is_low_bit else 0
         devices.synchronize(shard.tensor for shard in self._args.inventory.shards.values())
-        self._errors = filling.fill_all(fills)
+        self._errors = dict.fromkeys(self._plan.further.bundled, 0.0) | filling.fill_all(fills)
 
     def _report(self, group: CheckpointGroup, has_own_versions: bool) -> LoadReport:
         own_errors = [self._errors.get(key, -1.0) for key in self._keys]  # -1 if not loaded

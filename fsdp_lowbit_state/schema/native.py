@@ -94,6 +94,11 @@ def is_bnb_state(state: Mapping[str, Any]) -> bool:
     return "state1" in state or BNB_NESTED_KEY in state
 
 
+def has_projections(groups: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether these are GaLore's groups. Its moments are those of a projection of the gradient."""
+    return any("update_proj_gap" in group for group in groups)
+
+
 def guess_bnb_algorithm(
     state: Mapping[str, Any], group: Mapping[str, Any], expected: algorithms.Algorithm | None
 ) -> algorithms.Algorithm:

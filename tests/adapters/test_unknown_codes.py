@@ -4,20 +4,18 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import (
     Adapter,
     InvalidStateError,
-    UnsupportedOptimizerError,
     load,
     make_fsdp_checkpointable,
     save,
     tools,
 )
 from fsdp_lowbit_state.adapters import Algorithm, PlainMoment, registry
-from fsdp_lowbit_state.adapters.default import DefaultAdapter
+from fsdp_lowbit_state.further import encoding
 
 DTYPES = [torch.uint8, torch.int8, torch.float8_e4m3fn]
 
@@ -38,17 +36,17 @@ class Quantizing(torch.optim.Optimizer):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_codes_that_no_adapter_knows_never_pass_for_ordinary_state(dtype, tmp_path):
     model = torch.nn.Linear(4, 4)
-    early = make_fsdp_checkpointable(Quantizing(model.parameters(), dtype))
     (late := Quantizing(model.parameters(), dtype)).step()
-    for call in (
-        early.step,
-        early.state_dict,
-        lambda: make_fsdp_checkpointable(late),
-        lambda: save(tmp_path / "packed", model, late),
-        lambda: dcp.save({"optimizer": early}, checkpoint_id=tmp_path / "dcp"),
+    protected = make_fsdp_checkpointable(Quantizing(model.parameters(), dtype))
+    protected.step()
+    save(tmp_path / "packed", model, protected)
+    for restore in (
+        lambda new: new.load_state_dict(protected.state_dict()),
+        lambda new: load(tmp_path / "packed", model, new),
     ):
-        with pytest.raises((UnsupportedOptimizerError, dcp.CheckpointException), match="codes"):
-            call()
+        restore(new := make_fsdp_checkpointable(Quantizing(model.parameters(), dtype)))
+        for param, entry in protected.state.items():
+            torch.testing.assert_close(new.state[param], entry, rtol=0, atol=0)
 
     new = make_fsdp_checkpointable(Quantizing(model.parameters(), dtype))
     with pytest.raises(InvalidStateError, match=f"'codes' holds {dtype} codes"):
@@ -104,7 +102,7 @@ def test_codes_that_an_earlier_release_saved_are_refused_but_can_be_got_out(
 ):
     model = torch.nn.Linear(4, 4)
     (old := Quantizing(model.parameters(), dtype)).step()
-    with mock.patch.object(DefaultAdapter, "check_live_state"):  # which 0.2.0 did not have
+    with mock.patch.object(encoding, "is_codes", return_value=False):  # as in release 0.2.0
         save(tmp_path / "old", model, old)
     with pytest.raises(InvalidStateError, match=r"convert --to torch.*not touched"):
         load(tmp_path / "old", model, Quantizing(model.parameters(), dtype))

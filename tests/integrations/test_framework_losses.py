@@ -14,19 +14,14 @@ import torch.distributed as dist
 import transformers
 from accelerate.utils import load_fsdp_optimizer
 from torch import nn
-from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from fsdp_lowbit_state import (
     CheckpointError,
     InvalidStateError,
     LowBitStateError,
-    UnsupportedOptimizerError,
     make_fsdp_checkpointable,
-    save,
     tools,
 )
 from support.frameworks import STOP, Job, Module, check_resume, llama, train
@@ -78,25 +73,6 @@ def test_a_wrapper_with_state_resumes_through_accelerate_s_own_files(tmp_path):
     run_ranks(1, resume_lookahead, tmp_path)
 
 
-def use_post_local_sgd(folder):
-    def wrapped(name):
-        inner = OPTIMIZERS[name](model.parameters())
-        return PostLocalSGDOptimizer(inner, PeriodicModelAverager(2))
-
-    model = nn.Linear(64, 2)
-    optimizer = make_fsdp_checkpointable(wrapped("torch.AdamW"))
-    step(model, optimizer)
-    assert optimizer.state_dict()["step"] == 1
-    with pytest.raises(CheckpointError, match="state_dict of its own"):
-        save(folder, model, optimizer)
-    with pytest.raises(UnsupportedOptimizerError, match="in other optimizers"):
-        make_fsdp_checkpointable(wrapped("bnb.AdamW8bit"))
-
-
-def test_a_wrapper_without_torch_s_hooks_is_left_as_it_is(tmp_path):
-    run_ranks(1, use_post_local_sgd, tmp_path)
-
-
 def save_stock_files_over_packed_ones(folder):
     accelerator, model, optimizer = prepared(0, packed=True)
     step(model, optimizer)
@@ -129,12 +105,6 @@ def resume_with_a_path_among_the_hyperparameters(job, folder):
 def test_lightning_s_usual_hyperparameters_can_be_packed(tmp_path):
     job = Job("Lightning", "fsdp2", "packed", "bnb.AdamW8bit")
     run_ranks(2, resume_with_a_path_among_the_hyperparameters, job, tmp_path)
-
-
-def test_an_optimizer_that_hides_others_is_refused():
-    inner = {param: torch.optim.RMSprop([param]) for param in nn.Linear(2, 2).parameters()}
-    with pytest.raises(UnsupportedOptimizerError, match="keeps its state in other optimizers"):
-        make_fsdp_checkpointable(LayerWiseDummyOptimizer(optimizer_dict=inner))
 
 
 def resume_without_the_argument(job, folder):

@@ -67,8 +67,12 @@ def check_state_of_another_shape(folder):
     for_each_case(partial(check_resume, RowWise), folder, {"fsdp2": CASES["fsdp2"]})
 
     run, resumed = (SmallRun(over_all(RowWise), "fsdp2") for _ in range(2))
+    check_resume(RowWise, "fsdp2", "stateful", folder / "stateful")
+    # Without this package's description of its placements, a new optimizer cannot shard it.
+    unprotected = SmallRun(over_all(RowWise), "fsdp2", wrap=False).train()
     with pytest.raises(InvalidStateError, match=r"'rows' of parameter .* was saved in shards"):
-        ROUTES["stateful"].load(resumed, saved(run.train(), "stateful", folder / "stateful"))
+        ROUTES["stateful"].load(resumed, saved(unprotected, "stateful", folder / "unprotected"))
+    run.train()
     loading.load_folder(
         resumed.model, resumed.optimizer, saved(run, "dcp", folder / "dcp"), "optim"
     )

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -142,9 +141,9 @@ def take_snapshots(can_pin, device):
         del torch.get_device_module(device).cudart
     for size in (100, 100_000):  # the second needs new memory
         live = torch.arange(size, device=device)
-        Snapshot().take([record := SimpleNamespace(arrays={"values": live})])
-        assert record.arrays["values"].equal(torch.arange(size))
-        assert record.arrays["values"].is_pinned() == can_pin
+        Snapshot().take([arrays := {"values": live}])
+        assert arrays["values"].equal(torch.arange(size))
+        assert arrays["values"].is_pinned() == can_pin
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
@@ -167,9 +166,9 @@ def fork_beside_a_snapshot(device):
 
     live = torch.ones(128 << 20, dtype=torch.uint8, device=device)
     before = memory_of_a_child()
-    Snapshot().take([record := SimpleNamespace(arrays={"values": live})])
+    Snapshot().take([arrays := {"values": live}])
     assert memory_of_a_child() - before < live.nbytes / 4
-    assert record.arrays["values"].all()
+    assert arrays["values"].all()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, DataLoader does not fork")

@@ -308,7 +308,7 @@ def _weight(document):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=3), r"manifest\.json' has format version 3.*Upgrade"),
+        (lambda d: d.update(version=4), r"manifest\.json' has format version 4.*Upgrade"),
         (lambda d: d["files"][0][0].update(name="../x.safetensors"), r"'\.\./x.*not the name"),
         (lambda d: d["files"][0][0].update(name="/etc/passwd"), "not the name of a data file"),
         (lambda d: d["files"][0][0].update(name=r"..\x.safetensors"), "not the name"),

@@ -8,19 +8,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from fsdp_lowbit_state import (
-    CheckpointError,
     InvalidStateError,
-    UnsupportedOptimizerError,
-    latest,
     load,
     make_fsdp_checkpointable,
     save,
 )
 from fsdp_lowbit_state.packed.live import hooks
-from support.optimizers import OPTIMIZERS
 from support.ranks import run_ranks
 from support.training import local_weights, mesh_1d
-from support.wrappers import Lookahead, PassThrough
 
 LAYOUTS = ["single", "fsdp1", "fsdp1-flat", "fsdp2"]
 
@@ -206,62 +201,6 @@ def has_no_hooks(layout):
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_fsdp_s_own_hooks_do_not_count(layout):
     run_ranks(2, has_no_hooks, layout)
-
-
-@pytest.mark.parametrize("saves_its_state", [True, False])
-def test_a_wrapper_with_state_of_its_own_is_refused(saves_its_state, tmp_path):
-    optimizer = Lookahead(OPTIMIZERS["ao.AdamW8bit"]((model := layers(0)).parameters()))
-    if not saves_its_state:
-        optimizer.state_dict = optimizer.optimizer.state_dict
-    with pytest.raises(UnsupportedOptimizerError, match="Lookahead keeps state of its own"):
-        make_fsdp_checkpointable(optimizer, packed=True)
-    with pytest.raises(UnsupportedOptimizerError, match="Lookahead keeps state of its own"):
-        save(tmp_path, model, optimizer)
-    assert latest(tmp_path) is None
-
-
-def test_a_wrapper_counts_by_what_it_adds(tmp_path):
-    class Counting(PassThrough):
-        def state_dict(self):
-            return super().state_dict() | {"count": 3}
-
-    inner = OPTIMIZERS["ao.AdamW8bit"]((model := layers(0)).parameters())
-    step(model, inner)
-    with pytest.raises(UnsupportedOptimizerError, match="Counting keeps state of its own"):
-        save(tmp_path, model, Counting(inner))
-    save(tmp_path, model, PassThrough(inner))
-    saved = inner.state[model[1].weight]["exp_avg"].clone()
-    step(model, inner)
-    assert "optimizer/1.weight" in load(tmp_path, model, PassThrough(inner)).exact
-    assert torch.equal(inner.state[model[1].weight]["exp_avg"], saved)
-    assert "state_dict" not in vars(inner)
-
-
-def test_an_optimizer_inside_another_is_not_left_out(tmp_path):
-    outer = torch.optim.SGD((model := layers(0))[1].parameters())
-    outer.second = make_fsdp_checkpointable(torch.optim.AdamW(model[2].parameters()))
-    with pytest.raises(CheckpointError, match="SGD keeps state in other optimizers"):
-        save(tmp_path, model, outer)
-    save(tmp_path, model, [outer, outer.second])
-
-
-def test_the_optimizer_s_hooks_run_or_are_refused(tmp_path):
-    optimizer, calls = torch.optim.AdamW((model := layers(0)).parameters()), []
-    optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))
-    optimizer.register_state_dict_post_hook(lambda *_: calls.append("saved"))
-    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
-    save(tmp_path, model, optimizer)
-    load(tmp_path, model, optimizer)
-    assert calls == ["save", "saved", "loaded"]
-
-    with (
-        optimizer.register_state_dict_post_hook(lambda _, state_dict: state_dict.update(more=1)),
-        pytest.raises(CheckpointError, match="changes the state dict"),
-    ):
-        save(tmp_path, model, optimizer)
-    optimizer.register_load_state_dict_pre_hook(lambda *_: None)
-    with pytest.raises(CheckpointError, match=r"expects a state dict.*not touched"):
-        load(tmp_path, model, optimizer)
 
 
 def test_one_saved_weight_does_not_fill_two(tmp_path):

@@ -421,15 +421,6 @@ def test_factored_state_infinite_settings_and_empty_groups(tmp_path):
         torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
 
 
-def test_an_optimizer_with_its_own_state_dict_is_refused(tmp_path):
-    class Counting(torch.optim.AdamW):
-        def state_dict(self):
-            return super().state_dict() | {"count": 5}
-
-    with pytest.raises(CheckpointError, match="Counting has a state_dict of its own"):
-        save(tmp_path, model := nn.Linear(2, 2), Counting(model.parameters()))
-
-
 def test_weights_are_converted_and_untied(tmp_path):
     saved, new = Run(Setup("torch.AdamW")), Run(Setup("torch.AdamW", dtype=torch.bfloat16), 1)
     new.model.head.weight = nn.Parameter(torch.zeros_like(new.model.head.weight))

@@ -11,11 +11,12 @@ import torch
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state import cli, tools
-from support import flashoptim, frameworks, megatron, transformer_engine
+from support import any_optimizer, flashoptim, frameworks, megatron, transformer_engine
 from support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYOUT_TITLES = ("One process", "DDP", "FSDP2", "FSDP1", "FSDP1, flat parameters")
 
 
 def blocks(page, language):
@@ -80,3 +81,17 @@ def test_the_readme_lists_every_page_and_the_api_page_every_name():
     text = (ROOT / "docs" / "api.md").read_text()
     for name in (*fsdp_lowbit_state.__all__, *tools.__all__):
         assert re.search(rf"`{name}[`(]", text), name
+
+
+def optimizer_table():
+    layouts = dict(zip(any_optimizer.EVERYWHERE, LAYOUT_TITLES, strict=True))
+    lines = [f"| Package | Optimizer | {' | '.join(layouts.values())} |", "|---" * 7 + "|"]
+    for name, row in any_optimizer.PUBLISHED.items():
+        package, optimizer = name.split()
+        marks = ["yes" if layout in row.layouts else "-" for layout in layouts]
+        lines.append(f"| {package} | `{optimizer}` | {' | '.join(marks)} |")
+    return "\n".join(lines)
+
+
+def test_the_readme_s_table_of_optimizers_is_the_tests_own():
+    assert f"\n\n{optimizer_table()}\n\n" in PAGES[0].read_text(), optimizer_table()

@@ -39,11 +39,11 @@ WIDTH, STEPS = 8, 7
 
 
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden):
         super().__init__()
         self.q_proj = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.mlp = nn.Linear(WIDTH, 515)
-        self.output = nn.Linear(515, WIDTH, bias=False)
+        self.mlp = nn.Linear(WIDTH, hidden)
+        self.output = nn.Linear(hidden, WIDTH, bias=False)
         self.norm = nn.LayerNorm(WIDTH)
 
     def forward(self, x):
@@ -53,14 +53,14 @@ class Layer(nn.Module):
 class Model(nn.Module):
     """Has the names that Adam-mini goes by, shapes that split unevenly, and one with one row."""
 
-    def __init__(self):
+    def __init__(self, is_even=False):
         super().__init__()
-        self.embed = nn.Embedding(11, WIDTH)
-        self.layer = Layer()
-        self.score = nn.Linear(WIDTH, 1)
+        self.embed = nn.Embedding(12 if is_even else 11, WIDTH)
+        self.layer = Layer(516 if is_even else 515)
+        self.score = nn.Linear(WIDTH, 12 if is_even else 1)
 
     def forward(self, tokens):
-        return self.score(self.layer(self.embed(tokens)))
+        return self.score(self.layer(self.embed(tokens))).mean(-1)
 
 
 def _all(kind, **options):
@@ -83,7 +83,7 @@ def _muon(model):
 def _adam_mini(model):
     with mock.patch.object(adam_mini.adam_mini, "device", next(model.parameters()).device):
         return adam_mini.Adam_mini(
-            model.named_parameters(), lr=0.01, dim=WIDTH, n_heads=2, verbose=False
+            model.named_parameters(), lr=0.01, dim=WIDTH, n_heads=4, verbose=False
         )
 
 
@@ -97,7 +97,7 @@ def _cpu_offload(model):
             return other in ("cuda", str(self))
 
     device = AsCuda(next(model.parameters()).device.type)
-    with mock.patch("torchao.optim.cpu_offload.get_available_devices", lambda: [device]):
+    with mock.patch("torchao.optim.cpu_offload.get_available_devices", return_value=[device]):
         return torchao.optim.CPUOffloadOptimizer(
             model.parameters(), bnb.optim.AdamW8bit, minimal_size=80, lr=0.01
         )
@@ -109,57 +109,116 @@ def _zero(model):
     return ZeroRedundancyOptimizer(model.parameters(), bnb.optim.AdamW8bit, lr=0.01)
 
 
+def _post_local_sgd(model):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
+
+    class Averager(PeriodicModelAverager):
+        def average_parameters(self, params):
+            """The replicas are equal, so let the count of steps show in another way."""
+            self.step += 1
+            params[0]["lr"] = 0.01 / self.step
+
+    return PostLocalSGDOptimizer(_all(bnb.optim.AdamW8bit)(model), Averager(2))
+
+
 UNSHARDED = ("single", "ddp")
 FSDP1 = ("fsdp1", "fsdp1-flat")
 EVERYWHERE = (*UNSHARDED, "fsdp2", *FSDP1)
+NOT_FSDP1, NOT_FSDP2 = (*UNSHARDED, "fsdp2"), (*UNSHARDED, *FSDP1)
+
+ROUTES_OF = {
+    "single": ["packed", "packed-async", "per-rank", "stateful", "dcp", "dcp-flatten", "full"],
+    "ddp": ["packed", "per-rank", "dcp", "broadcast"],
+    "fsdp2": ["packed", "packed-async", "per-rank", "stateful", "dcp", "dcp-flatten", "broadcast"],
+    "fsdp1": ["packed", "per-rank", "dcp", "dcp-flatten", "full", "fsdp1-sharded", "fsdp1-rank0"],
+    "fsdp1-flat": ["packed", "per-rank", "dcp", "broadcast", "fsdp1-sharded", "fsdp1-full"],
+}
 
 
 @dataclass(frozen=True)
 class Row:
-    """An optimizer, and all the layouts on which it trains."""
+    """An optimizer, and all the layouts on which it trains.
+
+    Attributes:
+        routes: The only routes that torch lets it take, if not all.
+        is_even: Whether it trains under FSDP2 only if each parameter divides evenly.
+    """
 
     build: Callable
     layouts: tuple[str, ...] = EVERYWHERE
     device: str = "cpu"
+    routes: tuple[str, ...] = tuple(ROUTES)
+    is_even: bool = False
+
+
+def _galore(model):
+    return galore_torch.GaLoreAdamW(_by_rank(model), 0.01, no_deprecation_warning=True)
+
+
+class GaLore8bit(galore_torch.GaLoreAdamW8bit):
+    """Only its constructor is replaced, which passes arguments that bitsandbytes has removed."""
+
+    def __init__(self, params):
+        bnb.optim.optimizer.Optimizer2State.__init__(
+            self, "adam", params, 0.01, optim_bits=8, min_8bit_size=512
+        )
+
+
+def _apollo(model):
+    return apollo_torch.APOLLOAdamW(_by_rank(model, proj="random", scale_type="channel"))
+
+
+def _shared_prodigy(model):
+    return prodigyopt.Prodigy(model.parameters(), d0=1e-3, fsdp_in_use=True)
+
+
+def _around(wrapper, inner, **options):
+    return lambda model: wrapper(_all(inner)(model), **options)
 
 
 PUBLISHED = {
-    "torch Muon": Row(_muon, (*UNSHARDED, "fsdp2")),
-    "torch Adafactor": Row(_all(torch.optim.Adafactor), (*UNSHARDED, *FSDP1)),
+    "torch Muon": Row(_muon, NOT_FSDP1),
+    "torch Adafactor": Row(_all(torch.optim.Adafactor), NOT_FSDP2),
     "torch NAdam": Row(_all(torch.optim.NAdam, decoupled_weight_decay=True, weight_decay=0.1)),
-    "torch ZeroRedundancyOptimizer": Row(_zero, ("ddp",)),
+    "torch PostLocalSGDOptimizer": Row(_post_local_sgd, ("ddp",)),
+    "torch ZeroRedundancyOptimizer": Row(_zero, ("ddp",), routes=("packed",)),
     "torchao CPUOffloadOptimizer": Row(_cpu_offload, ("single",), "sim"),
-    "transformers Adafactor": Row(_all(transformers.Adafactor, lr=None), (*UNSHARDED, *FSDP1)),
-    "schedulefree AdamWScheduleFree": Row(_all(schedulefree.AdamWScheduleFree)),
-    "schedulefree ScheduleFreeWrapper": Row(
-        lambda model: schedulefree.ScheduleFreeWrapper(_all(torch.optim.SGD)(model))
-    ),
-    "galore-torch GaLoreAdamW": Row(
-        lambda model: galore_torch.GaLoreAdamW(_by_rank(model), 0.01, no_deprecation_warning=True)
-    ),
-    "apollo-torch APOLLOAdamW": Row(
-        lambda model: apollo_torch.APOLLOAdamW(_by_rank(model, proj="random", scale_type="channel"))
-    ),
-    "adam-mini Adam_mini": Row(_adam_mini),
-    "torch-optimi StableAdamW": Row(_all(optimi.StableAdamW)),
-    "came-pytorch CAME": Row(_all(came_pytorch.CAME)),
-    "prodigyopt Prodigy": Row(_all(prodigyopt.Prodigy, lr=1, d0=1e-3, slice_p=3)),
+    "transformers Adafactor": Row(_all(transformers.Adafactor, lr=None), NOT_FSDP2),
+    "adam-mini Adam_mini": Row(_adam_mini, (*NOT_FSDP1, "fsdp1-flat")),
+    "apollo-torch APOLLOAdamW": Row(_apollo, UNSHARDED),
+    "came-pytorch CAME": Row(_all(came_pytorch.CAME), NOT_FSDP2),
+    "galore-torch GaLoreAdamW": Row(_galore, NOT_FSDP1),
+    "galore-torch GaLoreAdamW8bit": Row(lambda model: GaLore8bit(_by_rank(model)), UNSHARDED),
     "grokadamw GrokAdamW": Row(_all(grokadamw.GrokAdamW, grokking_signal_fns=[lambda: 0.5])),
-    "pytorch-optimizer SOAP": Row(_all(pytorch_optimizer.SOAP, precondition_frequency=2)),
+    "prodigyopt Prodigy": Row(_all(prodigyopt.Prodigy, lr=1, d0=1e-3), is_even=True),
     "pytorch-optimizer Lookahead": Row(
-        lambda model: pytorch_optimizer.Lookahead(_all(bnb.optim.AdamW8bit)(model), k=2)
+        _around(pytorch_optimizer.Lookahead, bnb.optim.AdamW8bit, k=2), NOT_FSDP2
     ),
+    "pytorch-optimizer SOAP": Row(
+        _all(pytorch_optimizer.SOAP, precondition_frequency=2), NOT_FSDP2
+    ),
+    "schedulefree AdamWScheduleFree": Row(_all(schedulefree.AdamWScheduleFree)),
+    # get_state_dict takes only a subclass of torch's Optimizer, unless it is in a list.
+    "schedulefree ScheduleFreeWrapper": Row(
+        _around(schedulefree.ScheduleFreeWrapper, torch.optim.SGD),
+        routes=("packed", "per-rank", "stateful", "fsdp1-sharded", "fsdp1-rank0", "fsdp1-full"),
+    ),
+    "torch-optimi StableAdamW": Row(_all(optimi.StableAdamW)),
 }
 # What users write themselves.
 OWN = {
     "nested state": Row(_all(own.Nested)),
     "state on the local shard": Row(_all(own.OnShards)),
+    "a slice of each parameter": Row(_all(prodigyopt.Prodigy, lr=1, d0=1e-3, slice_p=3), FSDP1),
+    "a rate that all ranks share": Row(_shared_prodigy, ("fsdp2",), is_even=True),
     "attributes": Row(_all(own.InAttributes)),
     "its own structure": Row(_all(own.Restructured)),
     "hooks": Row(lambda model: own.with_hooks(_all(bnb.optim.AdamW8bit)(model))),
     "a bitsandbytes subclass": Row(_all(own.with_average(bnb.optim.AdamW8bit))),
     "a torchao subclass": Row(_all(own.with_average(torchao.optim.AdamW8bit), block_size=2)),
-    "a wrapper": Row(lambda model: wrappers.Lookahead(_all(torchao.optim.AdamW8bit)(model))),
+    "a wrapper": Row(_around(wrappers.Lookahead, torchao.optim.AdamW8bit)),
+    "master weights in a wrapper": Row(_all(own.WithMasters), NOT_FSDP1),
     "unknown codes": Row(_all(own.Quantizing)),
 }
 TABLE = PUBLISHED | OWN
@@ -170,7 +229,7 @@ class Run:
         device = device or TABLE[name].device
         self.setup, self.step = SimpleNamespace(device=device), 0
         torch.manual_seed(seed)
-        self.model = _laid_out(Model().to(device, dtype), layout, device)
+        self.model = _laid_out(Model(TABLE[name].is_even).to(device, dtype), layout, device)
         self.optimizer = TABLE[name].build(self.model)
         if wrap:
             make_fsdp_checkpointable(self.optimizer)
@@ -179,27 +238,24 @@ class Run:
         rank = dist.get_rank() if dist.is_initialized() else 0
         getattr(self.optimizer, "train", lambda: None)()  # schedule-free's
         for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
-            data_rank = rank if hasattr(self.model, "module") or self._is_fsdp2() else 0
-            generator = torch.Generator().manual_seed(100 * self.step + data_rank)
+            generator = torch.Generator().manual_seed(100 * self.step + rank)
             tokens = torch.randint(11, (4, 5), generator=generator).to(self.setup.device)
-            (self.model(tokens).squeeze(-1) - tokens % 3).square().mean().backward()
-            with _cuda_means(self.setup.device):
+            (self.model(tokens) - tokens % 3).square().mean().backward()
+            with cuda_means(self.setup.device):
                 self.optimizer.step()
             self.model.zero_grad()
         return self
-
-    def _is_fsdp2(self):
-        return hasattr(self.model, "reshard")
 
     def weights(self):
         return local_weights(self.model)
 
 
 @contextlib.contextmanager
-def _cuda_means(device):
-    """Prodigy and Adam-mini name CUDA for the numbers that they send to other ranks."""
+def cuda_means(device):
+    """Prodigy, Adam-mini, AdaLomo and 8-bit GaLore call CUDA by name, whatever the device."""
     with (
         mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor.to(device)),
+        mock.patch.object(torch.cuda, "synchronize"),
         mock.patch.object(adam_mini.adam_mini, "device", device),
     ):
         yield
@@ -224,14 +280,15 @@ def _laid_out(model, layout, device):
 @functools.cache
 def unbroken(name, layout, **options):
     """The weights of a run without this package."""
-    needs_us = layout == "fsdp2" and any(x in name for x in ("Muon", "Lookahead", "bits", "hooks"))
+    # Without it, bitsandbytes does not train under FSDP2, nor torchao with bf16 parameters.
+    needs_us = layout == "fsdp2" and any(x in name for x in ("Muon", "subclass", "hooks", "a wrap"))
     weights = Run(name, layout, wrap=needs_us, **options).train(STEPS).weights()
     assert weights.isfinite().all()
     return weights
 
 
 def check_resume(name, layout, route, folder, at=3, **options):
-    """As in `support.resume`. The save falls between two updates of projections and slow weights."""
+    """As in `support.resume`. The save falls between two updates of the projections."""
     expected = unbroken(name, layout, **options)
     folder.mkdir(parents=True, exist_ok=True)
     saving = Run(name, layout, **options).train(at)

@@ -31,11 +31,17 @@ from fsdp_lowbit_state.integrations import fabric as our_fabric
 from fsdp_lowbit_state.integrations import lightning as our_lightning
 from support.isolation import reset_libraries
 from support.optimizers import OPTIMIZERS, ORDINARY, holds_codes, is_low_bit
+from support.own_optimizers import OnShards
 from support.quantized import in_4_bits
 from support.training import VOCABULARY, Block, Model, local_weights
 from support.versions import is_before
+from support.wrappers import Lookahead
 
 STEPS, STOP = 6, 3
+WITH_FURTHER_STATE = {
+    "Lookahead": lambda params, lr: Lookahead(torch.optim.AdamW(params, lr)),
+    "OnShards": OnShards,
+}
 
 needs_use_dcp = pytest.mark.skipif(
     "use_dcp" not in inspect.signature(accelerate.utils.save_fsdp_model).parameters,
@@ -46,7 +52,7 @@ needs_use_dcp = pytest.mark.skipif(
 @dataclass(frozen=True)
 class Job:
     framework: str
-    layout: str  # ddp, fsdp1, fsdp1-flat or fsdp2
+    layout: str  # single, ddp, fsdp1, fsdp1-flat or fsdp2
     files: str  # full, sharded or packed
     optimizer: str
     options: tuple[str, ...] = ()
@@ -65,6 +71,9 @@ def train(job, folder, *, save=False, resume=False, watch=False):
     """Train to the end. ``save`` writes a checkpoint at the stop, and ``resume`` starts from it."""
     assert hasattr(torch, job.device), 'pass the job to run_ranks, or else backend="simccl"'
     os.environ.update(MASTER_ADDR="127.0.0.1", ACCELERATE_USE_FSDP="false")
+    if job.layout == "single":
+        for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
     reset_libraries()
     logging.getLogger("lightning").setLevel(logging.ERROR)
     torch.manual_seed(1 if resume else 0)
@@ -146,7 +155,7 @@ def _loss(model, tokens):
 
 
 def _optimizer(job, params):
-    optimizer = (OPTIMIZERS | ORDINARY)[job.optimizer](params, lr=1e-2)
+    optimizer = (OPTIMIZERS | ORDINARY | WITH_FURTHER_STATE)[job.optimizer](params, lr=1e-2)
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: 1 / (i + 1))
 
 
@@ -266,7 +275,7 @@ def _trainer(job, folder, save, resume, result):
         model = peft.get_peft_model(model, lora)
     settings = {
         "output_dir": folder,
-        "optim": TRAINER_NAMES[job.optimizer],
+        "optim": TRAINER_NAMES.get(job.optimizer, job.optimizer),
         "learning_rate": 1e-2,
         "weight_decay": 0.1,
         "max_steps": STEPS,
@@ -281,7 +290,9 @@ def _trainer(job, folder, save, resume, result):
         "disable_tqdm": True,
         "report_to": "none",
     }
-    if job.layout != "ddp":
+    if job.optimizer.startswith(("galore", "apollo")):
+        settings |= {"optim_target_modules": ["mlp"], "optim_args": "rank=4,update_proj_gap=4"}
+    if job.layout not in ("single", "ddp"):
         config = {
             "version": int(job.layout[4]),
             "state_dict_type": _state_dict_type(job),

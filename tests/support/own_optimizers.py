@@ -21,6 +21,8 @@ class Base(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
+        if closure is not None:
+            torch.enable_grad()(closure)()
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.grad is not None):
                 self.update(param, group["lr"], self.state[param])
@@ -170,3 +172,27 @@ class Combined(torch.optim.Optimizer):
     def step(self, closure=None):
         for optimizer in self.optimizers:
             optimizer.step()
+
+
+class WithMasters(torch.optim.Optimizer):
+    """Has another optimizer train more precise copies of the weights, which it does not save."""
+
+    def __init__(self, params, lr):
+        self.weights = list(params)
+        self.masters = [weight.detach().double() for weight in self.weights]
+        self.inner = torch.optim.AdamW(self.masters, lr)
+        self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            master.grad = weight.grad.double()
+        self.inner.step()
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            weight.copy_(master)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.inner.load_state_dict(state_dict)

@@ -78,7 +78,7 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
 def has_further_fields(optimizer: SavedOptimizer) -> bool:
     """Whether a bundle describes any field. The rules of an algorithm then need not hold."""
     keys = (key for parameter in optimizer.parameters.values() for key in parameter.bundles)
-    return any(key.startswith((bundles.FIELDS, bundles.DIFFERING)) for key in keys)
+    return not all(key.startswith(bundles.OF_OPTIMIZER) for key in keys)
 
 
 def _add_parameter(
@@ -101,7 +101,7 @@ def _add_parameter(
         if not problems:
             parameter.step, parameter.saved_step = int(step), trees.load_tensors(saved_step)
 
-    if bnb_algorithm:
+    if bnb_algorithm and not native.has_projections(optimizer.groups):
         optimizer.library, optimizer.algorithm = "bitsandbytes", bnb_algorithm
         try:
             fields = _bnb_moments(fields, bnb_algorithm)

@@ -16,7 +16,7 @@ def check(source: Source) -> None:
         if reason := next(_reasons_to_refuse(source, optimizer), None):
             raise CheckpointError(
                 f"{optimizer.label!r} could not be loaded from a packed checkpoint: {reason}. "
-                "Convert it to torch or dcp."
+                "Convert it to torch or dcp, or pass the source itself to `load`."
             )
 
 
@@ -27,7 +27,7 @@ def _reasons_to_refuse(source: Source, optimizer: SavedOptimizer) -> Iterator[st
         except (TypeError, ValueError, KeyError) as error:
             yield f"in the settings of group {position}, {error}"
     if any(parameter.bundles for parameter in optimizer.parameters.values()):
-        yield "it has state that is neither a moment nor a scalar, which `load` reads from the source"
+        yield "some of its state is neither a moment nor a scalar"
     if optimizer.algorithm:
         return
 

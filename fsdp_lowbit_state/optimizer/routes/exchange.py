@@ -34,5 +34,4 @@ def with_all_bundles(
 
 def _shard_keys(entry: Any) -> dict[str, Tensor]:
     parsed = {key: bundles.parse_key(key) for key in entry} if isinstance(entry, Mapping) else {}
-    shared = (bundles.ANY, bundles.WHOLE)
-    return {key: entry[key] for key, found in parsed.items() if found and found[1] not in shared}
+    return {key: entry[key] for key, found in parsed.items() if found and found[1] != bundles.WHOLE}

@@ -179,7 +179,7 @@ def from_first_rank(aside: Mapping[str, Any], group: dist.ProcessGroup | None) -
 def put_back(
     adapter: Adapter, model: nn.Module, state: dict[Any, Any], aside: Mapping[str, Any]
 ) -> None:
-    """Add what was set aside to this rank's entries. Every rank refuses what cannot be resharded."""
+    """Add what was set aside to this rank's entries. All ranks raise the same refusals."""
     names = upstream.fsdp1_names(model)
     for slot in slots(adapter.optimizer):
         param, parts = slot.param, [aside.get(name, {}) for name in names.get(slot.param, ())]
@@ -195,11 +195,12 @@ def put_back(
         entry = {key: value for part in reversed(parts) for key, value in part.items()}
         if bundles.is_flat_shard(param) and not param.numel():
             # FSDP1 has put the live entry here. The load keeps it, unless a bundle replaces it.
-            kept = (bundles.COMMON, bundles.ADDITIONS)
             parsed = {key: found for key in entry if (found := bundles.parse_key(key))}
             own = bundles.shard_of(param)
             entry = {
-                k: entry[k] for k, found in parsed.items() if found[0] in kept or found[1] == own
+                k: entry[k]
+                for k, found in parsed.items()
+                if found[0] in bundles.OF_OPTIMIZER or found[1] == own
             }
             state[slot.index] = adapter.split_saved(state.get(slot.index, {}))[0]
         state[slot.index] = state.get(slot.index, {}) | entry

@@ -1,4 +1,4 @@
-"""Presents any optimizer to the routes that go by name, as optimizers with torch's usual state dict.
+"""Presents any optimizer to the routes that go by name, as optimizers with usual state dicts.
 
 A parameter has one entry in such a state dict. So a wrapper that has state for the same parameters
 as the optimizer inside it is on a higher level, and its state dict goes under the key `HELD`.
@@ -14,7 +14,14 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.registry import DEFAULT
 from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.further import bundles, holders
-from fsdp_lowbit_state.optimizer import additions, attach, checkpointable, restoring, subclasses
+from fsdp_lowbit_state.optimizer import (
+    additions,
+    attach,
+    checkpointable,
+    completing,
+    restoring,
+    subclasses,
+)
 from fsdp_lowbit_state.schema import state_dicts
 from fsdp_lowbit_state.schema.state_dicts import HELD
 
@@ -38,10 +45,10 @@ class Bare(Optimizer):
         return holders.own_state(self._stands_for) or {}
 
     def state_dict(self) -> dict[str, Any]:
-        return attach.get_state(self._stands_for, origin=self)
+        return completing.usual_state_dict(self._stands_for, origin=self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        attach.set_state(self._stands_for, state_dict)
+        completing.load_usual(self._stands_for, state_dict)
 
 
 def by_level(optimizer: Any) -> list[dict[str, Any]]:
@@ -53,7 +60,9 @@ def by_level(optimizer: Any) -> list[dict[str, Any]]:
     levels: list[dict[str, Any]] = [{}]
     uses = Counter[Tensor]()
     for index, member in enumerate(checkpointable.protected_members(optimizer)):
-        if attach.is_stateful(member):
+        if attach.is_stateful(member) or (
+            attach.has_own_methods(member) and additions.find(member)
+        ):
             params = state_dicts.listed(member.param_groups)
             level = max((uses[param] for param in params), default=0)
             uses |= Counter(dict.fromkeys(params, level + 1))

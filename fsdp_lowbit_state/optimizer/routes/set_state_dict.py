@@ -45,7 +45,7 @@ def _init_optim_state(original: Callable[..., None], optim: Any) -> None:
 
 
 def _is_new(optimizer: Any) -> bool:
-    """torch looks only at ``optimizer.state``, and would step one that keeps its state elsewhere."""
+    """torch looks only at ``optimizer.state``, and would step one with its state elsewhere."""
     optimizer = holders.unwrap(optimizer)
     if isinstance(optimizer, members.Bare) or vars(optimizer).get("_is_held") or optimizer.state:
         return False
@@ -81,7 +81,7 @@ def _get_optim_state_dict(
 
 @torch.no_grad()
 def _get_without_fsdp1(model: nn.Module, optimizers: Sequence[Any], info: Any) -> Any:
-    """torch's own function fails on a key of the state that is not one of the model's parameters."""
+    """torch's own function fails on any key of the state that is not a model's parameter."""
     index = parameters.ParameterIndex.of(model, optimizers)
     joined: dict[str, Any] = {"state": {}, "param_groups": []}
     for optimizer in optimizers:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.packed.format import values
 from fsdp_lowbit_state.packed.format.datafile import FileInfo
-from fsdp_lowbit_state.schema import algorithms
+from fsdp_lowbit_state.schema import algorithms, param_groups
 from fsdp_lowbit_state.storage.files import reading
 from fsdp_lowbit_state.storage.protocol import Storage, read_bytes
 from fsdp_lowbit_state.tensors.layout import Flat, Grid, Layout, Shape
@@ -24,7 +24,7 @@ MAX_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
 MODEL = "model"  # the section of the weights. See `optimizer_section` for the other sections.
 NO_SHAPE = (0,)  # marks a converted parameter whose source had neither its state nor its shape
-# How the keys of a bundle's arrays start. The ranks' versions of a shard's bundle are meant to differ.
+# How the keys of a bundle's arrays start. A shard's bundle is meant to differ between ranks.
 BUNDLE, SHARD_BUNDLE = "bundle/", "shard_bundle/"
 CONVERTED = "converted from "  # how the topology of a converted checkpoint starts
 
@@ -69,7 +69,10 @@ class ParamGroup(NamedTuple):
         """Whether an optimizer with ``algorithm`` and the group ``live`` can load this group."""
         if self.algorithm == algorithm.name:
             return True
-        return bool(self.signature) and self.signature == algorithms.signature(live)
+        # Portable settings have `amsgrad`, and lack those that bitsandbytes has only for AdEMAMix.
+        incidental = {"amsgrad", *param_groups.ADEMAMIX_SETTINGS} if algorithm.is_known else set()
+        different = {*self.signature} ^ {*algorithms.signature(live)}
+        return bool(self.signature) and different <= incidental
 
 
 @dataclass
@@ -160,8 +163,8 @@ def read(storage: Storage) -> Manifest:
         if (status := storage.stat(NAME)) is None:
             raise CheckpointError(
                 f"{str(storage.path)!r} is not a finished packed checkpoint: {NAME} is missing. "
-                "For a run's folder, use latest(). For another format, use `fsdp-lowbit-state "
-                "convert --to packed`. If the save was cut short, use an earlier checkpoint."
+                "For a run's folder, use latest(). Only load() and the commands read other "
+                "formats. If the save was cut short, use an earlier checkpoint."
             )
         if status.size > MAX_BYTES:
             raise ValueError(f"a manifest has at most {MAX_BYTES} bytes")

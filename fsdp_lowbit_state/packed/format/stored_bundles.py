@@ -105,7 +105,7 @@ def _read_version(checkpoint: "Checkpoint", start: str, rank: int) -> Bundle:
 def as_keys(checkpoint: "Checkpoint", name: str) -> dict[str, SavedTensor]:
     """The keys that all the shards' bundles would have in an entry of a state dict."""
     kind = name.partition("/")[0]
-    kind = kind if kind in (bundles.COMMON, bundles.ADDITIONS) else bundles.FIELDS
+    kind = kind if kind in bundles.OF_OPTIMIZER else bundles.FIELDS
     arrays = (x for bundle in read(checkpoint, name) for x in bundles.to_keys(kind, bundle).items())
     return {key: SavedTensor.of(x) if isinstance(x, Tensor) else x for key, x in arrays}
 
@@ -121,7 +121,7 @@ def by_entry(checkpoint: "Checkpoint") -> dict[tuple[str, str], dict[str, SavedT
     for name in names(saved):
         section, _, rest = name.partition("/")
         place = (section, rest)
-        if section in (bundles.COMMON, bundles.ADDITIONS):
+        if section in bundles.OF_OPTIMIZER:
             place = first_entries.get(int(rest.partition(".")[0]), place)
         found.setdefault(place, {}).update(as_keys(checkpoint, name))
     return found

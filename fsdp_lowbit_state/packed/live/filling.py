@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fsdp_lowbit_state.further import places
 from fsdp_lowbit_state.packed.format import records
 from fsdp_lowbit_state.packed.format.datafile import SLICE_BYTES, as_bytes
 from fsdp_lowbit_state.packed.format.reader import Selection
@@ -51,6 +52,7 @@ class _Copy(NamedTuple):
 # Optimizers without an adapter keep copies of the weights under these names. A zero there would
 # pull the weight to zero.
 _COPIES_OF_WEIGHTS = frozenset({records.VALUES, "z", "x0", "p0", "slow_params", "slow_buffer"})
+_COPIES_OF_WEIGHTS |= {places.MASTER_COPY}
 
 
 def extended(fill: Fill, weights: torch.Tensor) -> Fill:
@@ -167,9 +169,7 @@ def convert(fill: Fill) -> float:
         for _, chunk in finite.chunks(source.device):
             size = norm_of(chunk)
             if not size < math.inf:
-                if (
-                    field != records.VALUES and selections
-                ):  # a weight may well be a mask of infinities
+                if field != records.VALUES and selections:  # a weight may be a mask of infinities
                     with rules.naming_parameter(selections[0].name, selections[0].shape):
                         found = moments.ValueRange.of([chunk])
                         rules.enforce(rules.check_values(field, kind, found))

@@ -86,7 +86,11 @@ def _common_names(
 
 
 class FurtherPlan:
-    """The further state that this rank loads. It is checked before anything is changed."""
+    """The further state that this rank loads. It is checked before anything is changed.
+
+    Attributes:
+        bundled: The section and the saved name of each entry that a bundle is loaded for.
+    """
 
     def __init__(
         self,
@@ -97,6 +101,7 @@ class FurtherPlan:
     ) -> None:
         self._checkpoint, self._rank = checkpoint, rank
         self._entries: dict[tuple[Adapter, int], fields.Saved] = {}
+        self.bundled: set[tuple[str, str]] = set()
         self._common = [
             (adapter, adapter.further.check_common(self._of_optimizer(name, adapter)))
             for name, adapter in _common_names(optimizers, adapters)
@@ -149,6 +154,7 @@ class FurtherPlan:
             self._require_equal_scalars(item, names)
         adapter.further.check(slot.param, slot.group, _with_tensors(saved, _meta))
         self._entries[adapter, slot.index] = saved
+        self.bundled.update((section, name) for name in names if saved.bundles)
 
     def _require_equal_scalars(self, item: OptimizerShard, names: Sequence[str]) -> None:
         """On another layout, a shard gets the scalars of any shard that it overlaps."""

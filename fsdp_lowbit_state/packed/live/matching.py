@@ -7,11 +7,12 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.further import counters
 from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import counters, further, naming, optimizers, ordering, shards
+from fsdp_lowbit_state.packed.live import further, naming, optimizers, ordering, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.live.changes import Changes, Key, Options
 from fsdp_lowbit_state.packed.live.quantized import checks

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.errors import CheckpointError
-from fsdp_lowbit_state.further import holders
-from fsdp_lowbit_state.optimizer import attach, checkpointable, offloading
+from fsdp_lowbit_state.further import copies, holders
+from fsdp_lowbit_state.optimizer import attach, checkpointable
 from fsdp_lowbit_state.packed.format.manifest import ParamGroup, optimizer_section
 from fsdp_lowbit_state.packed.live.inventory import Inventory
 from fsdp_lowbit_state.packed.live.shards import Shard
@@ -50,7 +50,7 @@ def optimizer_shards(adapters: Sequence[Adapter], inventory: Inventory) -> Itera
     uses: Counter[Tensor] = Counter()
     for adapter in adapters:
         for own, slot in {slot.param: slot for slot in slots(adapter.optimizer)}.items():
-            param = offloading.in_model(own)
+            param = copies.in_model(own)
             if (shard := inventory.shards.get(param) or inventory.unlisted.get(param)) is None:
                 if not (param.requires_grad or adapter.optimizer.state.get(own)):
                     continue

@@ -29,7 +29,7 @@ def only_counters(
         if key in ("step", "counter"):
             return True
         is_argument = not arguments.isdisjoint((key, key.rstrip(string.digits) + "s"))  # "beta1"
-        is_added_by_user = key in live and key not in optimizer.defaults
+        is_added_by_user = key in live and key not in getattr(optimizer, "defaults", live)
         return key in not_from_schedulers and not (is_argument or is_added_by_user)
 
     return {key: value for key, value in saved.items() if is_counter(key)}
