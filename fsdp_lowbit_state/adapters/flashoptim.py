@@ -68,6 +68,10 @@ class FlashOptimAdapter(Adapter):
     def describes(self, key: str) -> bool:
         return key in ("step", ERROR_BITS) or key in self.optimizer.quantized_state_spec
 
+    def can_load(self, key: str) -> bool:
+        """A full state dict is read twice: whole, and then in shards, with the errors decoded."""
+        return key == ERROR_FRACTIONS or super().can_load(key)
+
     def allocate(self, slot: Slot) -> None:
         # The check would gather the weights, which may not have been loaded yet.
         with replaced(self.optimizer, "_check_numerics", False):

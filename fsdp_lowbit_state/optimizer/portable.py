@@ -16,7 +16,7 @@ from fsdp_lowbit_state.adapters.base import Adapter, Slot, slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.optimizer import restoring, templates
-from fsdp_lowbit_state.schema import algorithms, param_groups, rules
+from fsdp_lowbit_state.schema import algorithms, flashoptim, param_groups, rules
 from fsdp_lowbit_state.tensors import sharding
 from fsdp_lowbit_state.tensors.moments import Moment, PlainMoment, host_zeros, to_host
 
@@ -79,7 +79,7 @@ def whole_state_dict(
         shapes: The whole shape of each parameter. State under any other key is passed on as it is.
     """
     groups = restoring.matching_groups(adapter, state_dict)
-    state = dict(state_dict["state"])
+    flashoptim.note_shard_counts(state := dict(state_dict["state"]))
     note = {param_groups.NATIVE_MASTERS_KEY: True}
     groups = [{**x, **note} if restoring.has_native_masters(x, state) else x for x in groups]
     for group, live_group in zip(groups, adapter.optimizer.param_groups, strict=True):

@@ -48,6 +48,7 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
     """Check all of ``state_dict``, and only then replace the optimizer's state with it."""
     optimizer = adapter.optimizer
     state_dicts.check_outline(state_dict)
+    flashoptim.note_shard_counts(state_dict["state"])
     state_dict = by_name.in_live_order(state_dict, optimizer)
     groups = matching_groups(adapter, state_dict)
     sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -190,7 +191,7 @@ def read_entry(
             found = native.bnb_moments(found, saved_by, param.device)
     if any(map(flashoptim.is_native_field, found)):
         with _remedy(flashoptim.SAVE_AGAIN):
-            found = flashoptim.fields_to_load(found, saved_group, live_group, algorithm, param)
+            found = flashoptim.fields_to_load(found, saved_group, live_group, algorithm)
     errors = found.pop(flashoptim.ERROR_FRACTIONS, None)
     rules.enforce(rules.check_fields(algorithm, live_group, found), rules.check_step(step))
 

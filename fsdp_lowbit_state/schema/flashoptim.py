@@ -1,9 +1,17 @@
 """How FlashOptim lays out the state dicts that it writes itself. The library is not imported.
 
 Every function raises ``ValueError`` on what it does not recognise, and callers add the context.
+
+Note [Where FlashOptim's blocks start]
+Each shard starts a new block, and a full state dict does not say how many shards it was gathered
+from. A number of shards fits a moment if it gives the right number of scales, and if every block
+then has the largest code, as a block's extreme always does. Several numbers may fit a small moment.
+The file's other moments then decide, since they were gathered from the same shards. A moment whose
+values are still in doubt is refused.
 """
 
-from collections.abc import Collection, Container, Mapping
+import contextlib
+from collections.abc import Collection, Container, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -26,12 +34,16 @@ CODES, SCALES = "::quantized", "::scales"
 (LION_MOMENT,) = LION.first_moments
 
 SAVE_AGAIN = (
-    "Load it and the model into FlashOptim on the layout that saved them, call "
+    "Load it and the model into FlashOptim on the layout that saved them, then call "
     "make_fsdp_checkpointable, and save again."
 )
 
-# For whole codes and scales that DCP has read, the number of shards that it read them from.
+# For whole codes that are about to be loaded, the numbers of shards that they may have come from.
 saved_shard_counts = WeakTensorKeyDictionary()
+
+
+class UnknownShardsError(ValueError):
+    """See Note [Where FlashOptim's blocks start]."""
 
 
 def is_group(group: Container[str]) -> bool:
@@ -61,10 +73,37 @@ def superseded_fields(saved: Collection[str], live_group: Container[str]) -> set
     return names - {*saved}
 
 
+def common_shard_counts(entries: Iterable[Any], *, seems_unsharded: bool) -> set[int]:
+    """The numbers of shards that fit all the whole moments. Faults are left to `saved_moments`."""
+    found = []
+    for entry in (x for x in entries if isinstance(x, Mapping)):
+        for key in (key for key in entry if str(key).endswith(CODES)):
+            codes, scales = map(_as_saved, (entry[key], entry.get(key.replace(CODES, SCALES))))
+            with contextlib.suppress(ValueError):
+                found += [_shard_counts(codes, scales)] if codes and scales else []
+    common = set.intersection(*found) if found else set()
+    return {1} if seems_unsharded and 1 in common else common
+
+
+def note_shard_counts(state: Mapping[Any, Any]) -> None:
+    """Look at all of a state dict's entries, before `fields_to_load` gets them one at a time."""
+    # `state_dict()` numbers the parameters and gives shards as DTensors. Gathering names them.
+    is_numbered = all(str(key).isdecimal() for key, x in state.items() if isinstance(x, Mapping))
+    counts = common_shard_counts(state.values(), seems_unsharded=is_numbered)
+    for entry in (x for x in state.values() if isinstance(x, Mapping)):
+        for key, value in entry.items():
+            if str(key).endswith(CODES) and _as_saved(value):
+                saved_shard_counts.setdefault(value, counts)
+
+
 def saved_moments(
-    fields: Mapping[str, Any], group: Mapping[str, Any], likely_shards: int = 1
+    fields: Mapping[str, Any], group: Mapping[str, Any], shard_counts: Set[int]
 ) -> dict[str, Any]:
-    """Replace the codes, scales and error bits, which are `SavedTensor`, with views of values."""
+    """Replace the codes, scales and error bits, which are `SavedTensor`, with views of values.
+
+    Args:
+        shard_counts: The numbers of shards that the rest of the checkpoint allows.
+    """
     result = {name: value for name, value in fields.items() if not is_native_field(name)}
     for name in filter(is_native_field, fields):
         if not isinstance(fields[name], SavedTensor):
@@ -72,7 +111,7 @@ def saved_moments(
     for name in sorted({name.rpartition("::")[0] for name in fields.keys() - result.keys()} - {""}):
         if name + CODES not in fields or name + SCALES not in fields:
             raise ValueError(f"FlashOptim's {name + CODES!r} or {name + SCALES!r} is missing")
-        result[name] = _moment(fields[name + CODES], fields[name + SCALES], likely_shards)
+        result[name] = _moment(fields[name + CODES], fields[name + SCALES], shard_counts)
     if ERROR_BITS in fields:
         result[ERROR_FRACTIONS] = _SavedErrors(fields[ERROR_BITS], group.get(MASTER_BYTES))
     return result
@@ -83,7 +122,6 @@ def fields_to_load(
     saved_group: Mapping[str, Any],
     live_group: Container[str],
     algorithm: Algorithm,
-    param: Tensor,
 ) -> dict[str, Any]:
     """Like `saved_moments`, for the tensors of a state dict that is about to be loaded."""
     if ERROR_BITS in fields and algorithm.has_masters and not is_group(live_group):
@@ -94,10 +132,10 @@ def fields_to_load(
     shards |= {name: companded.memory_of(shards[name]) for name in strided}
     is_whole = not any(isinstance(value, DTensor) for value in native.values())
     known = (saved_shard_counts[x] for x in native.values() if x in saved_shard_counts)
-    likely_shards = next(known, shard_count(param) if is_whole else 1)
+    shard_counts = next(known, set()) if is_whole else {1}
     saved = {name: SavedTensor.of(shard) for name, shard in shards.items()}
 
-    result = saved_moments({**fields, **saved}, saved_group, likely_shards)
+    result = saved_moments({**fields, **saved}, saved_group, shard_counts)
     for key, value in native.items():
         name = ERROR_FRACTIONS if key == ERROR_BITS else key.removesuffix(CODES)
         if key in strided:
@@ -151,21 +189,59 @@ class _SavedErrors(ReadOnlyMoment):
         return error_bits.to_fractions(errors).float()
 
 
-def _moment(codes: SavedTensor, scales: SavedTensor, likely_shards: int) -> Moment:
-    """FSDP2's scales are those of one shard after another, and only DCP says of how many shards."""
+def _as_saved(value: Any) -> SavedTensor | None:
+    """Whole codes or scales, in the order of their blocks. None for anything else."""
+    if isinstance(value, Tensor) and not (
+        isinstance(value, DTensor) or hasattr(value, "local_shards")
+    ):
+        return SavedTensor.of(value if value.is_contiguous() else companded.memory_of(value))
+    return value if isinstance(value, SavedTensor) else None
+
+
+def _moment(codes: SavedTensor, scales: SavedTensor, allowed: Set[int]) -> Moment:
+    """See Note [Where FlashOptim's blocks start]."""
+    counts = _shard_counts(codes, scales)
+    counts = counts & allowed or counts  # a parameter may have been sharded unlike the others
+    first, *others = _arrangements(codes, scales, counts)
+    values = SavedTensor.of_moment(first, torch.float32)
+    if not all(values.equals(SavedTensor.of_moment(x, torch.float32)) for x in others):
+        raise UnknownShardsError(
+            "FlashOptim did not record how many shards it gathered the state from. Any of "
+            f"{sorted(counts)} fits the codes and scales, and they give different moments"
+        )
+    return first
+
+
+def _shard_counts(codes: SavedTensor, scales: SavedTensor) -> set[int]:
+    """The numbers of shards that fit one moment. The codes are read only if sizes do not tell."""
     if scales.dtype.itemsize != 2:
         raise ValueError(f"FlashOptim's scales have 16 bits, but these are {scales.dtype}")
     rows, block = max(codes.shape[:1] or (1,)), companded.BLOCK_SIZE
-    possible = {
-        shards if codes.numel // shards % block else 1
+    counts = {
+        shards
         for shards in range(1, max(min(rows, scales.numel), 1) + 1)
         if rows % shards == 0 and shards * -(-codes.numel // shards // block) == scales.numel
     }
-    likeliest_first = sorted(possible, key=lambda shards: (shards != likely_shards, shards))
-    if not likeliest_first:
+    if not counts:
         raise ValueError(f"{scales.numel} scales do not describe FlashOptim's {codes.numel} codes")
-    *doubtful, last = (companded.SavedCodes(codes, scales, shards) for shards in likeliest_first)
-    return next(filter(_is_readable, doubtful), last)
+    if len(arrangements := _arrangements(codes, scales, counts)) > 1:
+        readable = {moment.shards for moment in arrangements if _is_readable(moment)}
+        counts = {shards for shards in counts if _restarts(codes, shards) in readable}
+    if not counts:
+        raise ValueError(companded.FOREIGN_SCALES)
+    return counts
+
+
+def _arrangements(
+    codes: SavedTensor, scales: SavedTensor, counts: Set[int]
+) -> list[companded.SavedCodes]:
+    distinct = sorted({_restarts(codes, shards) for shards in counts})
+    return [companded.SavedCodes(codes, scales, shards) for shards in distinct]
+
+
+def _restarts(codes: SavedTensor, shards: int) -> int:
+    """How often the blocks start afresh. Shards of whole blocks lie as one shard does."""
+    return shards if codes.numel // shards % companded.BLOCK_SIZE else 1
 
 
 def _is_readable(moment: Moment) -> bool:

@@ -24,6 +24,7 @@ from fsdp_lowbit_state.tensors.moments import (
 from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 
 BLOCK_SIZE = 32
+FOREIGN_SCALES = "FlashOptim's scales do not belong to its codes"
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, torch.finfo(torch.float16).max
 
 
@@ -85,7 +86,7 @@ class SavedCodes(ReadOnlyMoment):
         scales = scales.view(torch.float16)  # they pose as bf16 beside bf16 weights
         lacks_extreme = _blocks(codes.short().abs_()).amax(1) != torch.iinfo(codes.dtype).max
         if (lacks_extreme & (scales > _SMALLEST_SCALE)).any():
-            raise ValueError("FlashOptim's scales do not belong to its codes")
+            raise ValueError(FOREIGN_SCALES)
         return _for_codec(codes[: elements.stop - elements.start], scales)
 
 

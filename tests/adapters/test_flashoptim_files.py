@@ -58,7 +58,7 @@ def _saved(run, route, folder):
 
 
 RESUMES = {
-    "usual": [("flash.AdamW", "fsdp2", ["dcp", "full"])],
+    "usual": [("flash.AdamW", "fsdp2", ["dcp", "full", "broadcast"])],
     "others": [
         ("flash.AdamW-32", "fsdp2", ["dcp", "dcp-flatten", "broadcast", "per-rank", "stateful"]),
         ("flash.AdamW-uncompressed", "fsdp2", ["dcp"]),
@@ -146,22 +146,78 @@ def test_they_load_on_other_layouts_and_convert(gpu, tmp_path):
         _assert_close(found, expected, MOMENTS, 0.02)
 
 
-def _save_or_load_tiny(folder, device):
+def _save_or_load_tiny(route, folder, device):
     if dist.get_world_size() == 1:
-        ROUTES["dcp"].load(run := EvenRun("flash.AdamW", "single", device, tiny=True), folder)
+        ROUTES[route].load(run := EvenRun("flash.AdamW", "single", device, tiny=True), folder)
     else:
         run = EvenRun("flash.AdamW", "fsdp2", device, wrap=False, tiny=True).train(0)
-        ROUTES["dcp"].save(run, folder)
+        ROUTES[route].save(run, folder)
     return run.whole()
 
 
 @pytest.mark.slow
-def test_a_dcp_folder_tells_where_its_blocks_start(gpu, tmp_path):
+@pytest.mark.parametrize("route", ["dcp", "full"])
+def test_the_file_tells_where_its_blocks_start(route, gpu, tmp_path):
     expected, found = (
-        run_ranks(ranks, _save_or_load_tiny, tmp_path / "dcp", gpu, fresh=True)[0]
+        run_ranks(ranks, _save_or_load_tiny, route, tmp_path, gpu, fresh=True)[0]
         for ranks in (2, 1)
     )
     _assert_close(found, expected, MOMENTS, 0.02)
+
+
+def _gathered(shapes, shards, *, level=False):
+    """A full state dict whose blocks peak at fixed places, and the first moments that it holds."""
+    state, expected = {}, {}
+    for name, shape in shapes.items():
+        numel = torch.Size(shape).numel()
+        blocks = [x for shard in torch.arange(numel).chunk(shards) for x in shard.split(32)]
+        scales = torch.tensor([1.0 if level else 2.0**-i for i in range(len(blocks))])
+        codes = torch.zeros(numel).index_fill_(0, torch.arange(0, numel, 4), 1).view(shape)
+        by_element = scales.repeat_interleave(torch.tensor([len(x) for x in blocks]))
+        expected[name] = codes * by_element.view(shape)
+        state[name] = {
+            "step": torch.tensor(1),
+            "exp_avg::quantized": (127 * codes).to(torch.int8),
+            "exp_avg_sq::quantized": (255 * codes).to(torch.uint8),
+            "exp_avg::scales": scales.half(),
+            "exp_avg_sq::scales": 2 * scales.half(),
+        }
+    group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
+    group |= {"master_bytewidth": 0, "params": list(shapes)}
+    return {"state": state, "param_groups": [group]}, expected
+
+
+def _loaded(saved, shapes, folder):
+    optimizer = torch.optim.AdamW([nn.Parameter(torch.zeros(x)) for x in shapes.values()])
+    make_fsdp_checkpointable(optimizer).load_state_dict(saved)
+    return {name: x["exp_avg"] for name, x in zip(shapes, optimizer.state.values(), strict=True)}
+
+
+def _converted(saved, shapes, folder):
+    torch.save(saved, folder / "full.pt")
+    tools.convert(folder / "full.pt", folder / "out.pt", to="torch", overwrite=True)
+    return {name: x["exp_avg"] for name, x in torch.load(folder / "out.pt")["state"].items()}
+
+
+@pytest.mark.parametrize("read", [_loaded, _converted])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_small_parameter_s_shards_are_known_or_refused(read, shards, tmp_path):
+    # The bias has two scales in one shard or two. This weight has three or four.
+    shapes = {"bias": (48,), "weight": (2, 40)}
+    saved, expected = _gathered(shapes, shards)
+    torch.testing.assert_close(read(saved, shapes, tmp_path), expected, rtol=0, atol=0)
+
+    shapes["weight"] = (2, 64)
+    with pytest.raises((CheckpointError, InvalidStateError), match="how many shards") as error:
+        read(_gathered(shapes, shards)[0], shapes, tmp_path)
+    assert "'bias'" in str(error.value)
+    saved, expected = _gathered(shapes, shards, level=True)  # the same values either way
+    torch.testing.assert_close(read(saved, shapes, tmp_path), expected, rtol=0, atol=0)
+
+
+def test_a_numbered_state_dict_was_not_gathered(tmp_path):
+    saved, expected = _gathered(shapes := {0: (48,), 1: (2, 64)}, 1)
+    torch.testing.assert_close(_loaded(saved, shapes, tmp_path), expected, rtol=0, atol=0)
 
 
 def _check_faults(folder, device):

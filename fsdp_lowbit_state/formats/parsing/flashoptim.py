@@ -1,11 +1,12 @@
 """Presents the state that FlashOptim saved by itself as portable moments and master weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
+from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.source import Parameter, Source
 from fsdp_lowbit_state.schema import flashoptim, rules
 from fsdp_lowbit_state.schema.algorithms import MASTER
@@ -62,12 +63,24 @@ class _Master(ReadOnlyMoment):
         return error_bits.join(self._weights.read(start, stop), self._fractions.read(start, stop))
 
 
-def moments(fields: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+def shard_counts(source: Source, state: Mapping[str, Any]) -> set[int]:
+    """From how many shards the moments may have been gathered, before they were saved."""
+    # Lightning numbers a gathered state dict as `state_dict()` does, but moves it to the host.
+    is_as_it_was = all(map(str.isdecimal, state)) and any(
+        tensor.device != "cpu" for tensor in trees.tensors(state)
+    )
+    is_dcp = any(file.suffix == ".distcp" for file in source.files)
+    return flashoptim.common_shard_counts(state.values(), seems_unsharded=is_dcp or is_as_it_was)
+
+
+def moments(
+    fields: Mapping[str, Any], group: Mapping[str, Any], counts: Set[int]
+) -> dict[str, Any]:
     """Raises ``ValueError`` if codes, scales and error bits are incomplete."""
     native = [value for name, value in fields.items() if flashoptim.is_native_field(name)]
     shards = max(len(getattr(value, "pieces", ())) for value in native)
-    result = {}
-    for name, value in flashoptim.saved_moments(fields, group, shards).items():
+    counts, result = {shards} if shards > 1 else counts, {}
+    for name, value in flashoptim.saved_moments(fields, group, counts).items():
         if isinstance(value, companded.SavedCodes):
             value = SavedTensor.of_moment(_Checked(value), torch.float32)
         elif name == flashoptim.ERROR_FRACTIONS:

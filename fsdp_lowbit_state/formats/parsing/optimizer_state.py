@@ -1,6 +1,6 @@
 """Reads one optimizer's state dict, native or portable, and records its problems."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from fsdp_lowbit_state.formats.parsing.torch_archive import LoneShard
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.further import bundles
 from fsdp_lowbit_state.schema import algorithms, native, param_groups, rules, state_dicts
-from fsdp_lowbit_state.schema.flashoptim import is_native_field
+from fsdp_lowbit_state.schema.flashoptim import SAVE_AGAIN, UnknownShardsError, is_native_field
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
 
@@ -42,12 +42,14 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
     listed, param_names = (state_dicts.listed(groups, k) for k in ("params", "param_names"))
     use_names = len({*param_names}) == len({*listed}) and not all(type(x) is str for x in listed)
     optimizer = SavedOptimizer(key, groups, {}, is_in_optimizer_order=use_names)
+    shard_counts = flashoptim.shard_counts(source, state)
     for group in groups:
         keys, names = group["params"], group.pop("param_names", ())
         group["params"] = list(names if use_names else keys)
         for name, saved_as in zip(group["params"], keys, strict=True):
             if name not in optimizer.parameters:
-                _add_parameter(source, optimizer, name, state.pop(str(saved_as), {}), group)
+                entry = state.pop(str(saved_as), {})
+                _add_parameter(source, optimizer, name, entry, group, shard_counts)
 
     for name, entry in state.items():
         if isinstance(entry, dict) and (is_entry(entry) or "step" in entry):
@@ -82,7 +84,12 @@ def has_further_fields(optimizer: SavedOptimizer) -> bool:
 
 
 def _add_parameter(
-    source: Source, optimizer: SavedOptimizer, name: rules.Name, entry: Any, group: dict[str, Any]
+    source: Source,
+    optimizer: SavedOptimizer,
+    name: rules.Name,
+    entry: Any,
+    group: dict[str, Any],
+    shard_counts: Set[int],
 ) -> None:
     optimizer.parameters[name] = parameter = Parameter()
     if not isinstance(entry, dict) or any(isinstance(x, LoneShard) for x in trees.leaves(entry)):
@@ -112,9 +119,10 @@ def _add_parameter(
     if any(map(is_native_field, fields)):
         optimizer.library = "FlashOptim"
         try:
-            fields = flashoptim.moments(fields, group)
+            fields = flashoptim.moments(fields, group, shard_counts)
         except ValueError as error:
-            source.problems.append(rules.Problem(str(error), rules.EARLIER, (name,)))
+            remedy = SAVE_AGAIN if isinstance(error, UnknownShardsError) else rules.EARLIER
+            source.problems.append(rules.Problem(str(error), remedy, (name,)))
             return
     for field, value in fields.items():
         if isinstance(value, SavedTensor) and (value.shape or field in algorithms.MOMENTS):

@@ -121,7 +121,7 @@ class EntryMaker:
         is_cut_alike = shards == flashoptim.shard_count(param) and not self._origin.is_full
         if not (isinstance(param, DTensor) and is_cut_alike and flashoptim.is_cut_by_rows(param)):
             whole = torch.empty(item.size, dtype=dtype, device="cpu")
-            flashoptim.saved_shard_counts[whole] = shards
+            flashoptim.saved_shard_counts[whole] = {shards}
             return whole
         shard = torch.empty(item.chunks[0].sizes, dtype=dtype, device="cpu")
         return DTensor.from_local(shard, param.device_mesh, param.placements)
