@@ -10,6 +10,7 @@ from fsdp_lowbit_state.formats.parsing import checkpoint_dict, torch_archive
 from fsdp_lowbit_state.formats.readers import (
     colossalai,
     dcp,
+    four_bit_scales,
     frameworks,
     megatron,
     packed,
@@ -34,6 +35,8 @@ def read(path: Path, needs_optimizer: bool = True) -> Source:
             f"{str(source.path)!r} holds no optimizer: none of its dicts has 'state' or "
             "'param_groups'. Pass the optimizer's file, or the folder of the whole checkpoint."
         )
+    for weights in source.models.values():  # the path may be one model in accelerate's folder
+        four_bit_scales.add(source, weights, source.path.absolute())
     return source
 
 

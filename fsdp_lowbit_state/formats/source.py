@@ -99,6 +99,7 @@ class Source:
     Attributes:
         weights: The main model's state dict, which may be empty.
         models: Every dict of tensors that may be a model, including the weights.
+        adapter_weights: The tensors of peft's own file, which holds only what a run has changed.
         others: The entries besides the optimizers and the weights, such as a scheduler's state.
         safetensors_metadata: What the weights' safetensors files say about their tensors.
         extra_checks: Functions that verify the checksums which no tensor's read covers.
@@ -117,6 +118,7 @@ class Source:
     weights: dict[str, Any] = field(default_factory=dict)
     weights_key: trees.Key = ("model",)
     models: dict[trees.Key, dict[str, Any]] = field(default_factory=dict)
+    adapter_weights: list[SavedTensor] = field(default_factory=list)
     others: dict[trees.Key, Any] = field(default_factory=dict)
     world_size: int | None = None
     topology: list[str] = field(default_factory=list)

@@ -18,6 +18,7 @@ from torch.serialization import safe_globals
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import replaced
 from fsdp_lowbit_state.errors import InvalidStateError
+from fsdp_lowbit_state.formats.readers.four_bit_scales import file_in as scales_file_in
 from fsdp_lowbit_state.further.holders import unwrap
 from fsdp_lowbit_state.integrations import folders, four_bit_scales, loading, peft
 from fsdp_lowbit_state.optimizer import attach, history
@@ -95,7 +96,7 @@ def _save_fsdp_model(
             folders.remove_packed(folder)
         if _weights(model, adapter_only) == "all":
             with failing_together():
-                four_bit_scales.save(four_bit_scales.file_in(output_dir, model_index), model)
+                four_bit_scales.save(scales_file_in(output_dir, model_index), model)
 
 
 @upstream.save_fsdp_optimizer.patch
@@ -146,7 +147,7 @@ def _load_fsdp_model(
         elif not use_dcp:
             _read_rank_file(input_dir, FSDP_MODEL_NAME, model_index)
     is_fsdp1_lora = adapter_only and not accelerator.is_fsdp2 and is_peft_model(model)
-    scales = four_bit_scales.file_in(input_dir, model_index)
+    scales = scales_file_in(input_dir, model_index)
     has_base = _weights(model, adapter_only) == "all"
     with (
         four_bit_scales.restoring(scales, model) if has_base else contextlib.nullcontext(),

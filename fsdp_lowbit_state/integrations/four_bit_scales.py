@@ -22,10 +22,6 @@ from fsdp_lowbit_state.runtime.collective import failing_together
 from fsdp_lowbit_state.schema.names import NameIndex
 
 
-def file_in(folder: Any, model_index: int) -> Path:
-    return Path(folder, f"{bitsandbytes.SCALES_FILE}_{model_index}.bin")
-
-
 def save(path: Path, model: nn.Module) -> None:
     weights = _four_bit_weights(model)
     if weights and dist.get_rank() == 0:
@@ -34,6 +30,8 @@ def save(path: Path, model: nn.Module) -> None:
             for name, weight in weights.items()
         }
         torch.save(saved, path)
+    elif dist.get_rank() == 0:
+        path.unlink(missing_ok=True)  # it would describe an earlier save's weights
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
 from fsdp_lowbit_state.formats import detection, newest, trees, unfinished
 from fsdp_lowbit_state.formats.parsing import torch_archive
+from fsdp_lowbit_state.formats.readers import frameworks
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed import catalog
 from fsdp_lowbit_state.packed.format import manifest
@@ -45,6 +46,7 @@ def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
         source = Source(found, "packed", [])
     else:
         source = newest.open_checkpoint(found, needs_optimizer=needs_state)
+    frameworks.use_adapter_file(source)
     _choose_weights(source)
     packed = models or _packed_parts(found, "optimizer")
     if packed or not needs_state:
@@ -76,7 +78,7 @@ def _packed_parts(folder: Path, stem: str) -> list[Path]:
 def _choose_weights(source: Source) -> None:
     """If no key suggests a model, take the only dict of tensors that has the trained shapes.
 
-    That may be peft's adapters, a bare state dict, or a model under a key of the user's own.
+    That may be a bare state dict, or a model under a key of the user's own.
     """
     trained = {x.shape for own in source.optimizers for x in own.parameters.values() if x.moments}
     found = [

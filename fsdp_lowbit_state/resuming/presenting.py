@@ -119,10 +119,7 @@ class SourceCheckpoint(reader.Checkpoint):
         saved.world_size = source.world_size or 1
         saved.topology, saved.versions = source.topology, source.versions
         saved.committed_ns = max((x.modified_ns for x in source.file_statuses()), default=0)
-        trained = {x.weight for optimizer in optimizers for x in optimizer.parameters.values()}
-        weights = saved.sections.get(manifest.MODEL, {})
-        for name, info in weights.items():
-            weights[name] = info._replace(is_trained=source.weights[name] in trained)
+        outline.mark_trained(source)
 
     def select(self, section: str, name: str, box: layout.Box | None = None) -> reader.Selection:
         shape = self.manifest.sections[section][name].shape

@@ -10,6 +10,7 @@ import torch
 
 from fsdp_lowbit_state.errors import CheckpointError
 from fsdp_lowbit_state.formats import bulk_reads, newest, trees
+from fsdp_lowbit_state.formats.readers import frameworks
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.formats.writers import packed_writer, torch_writer
 from fsdp_lowbit_state.packed.format import writer
@@ -86,6 +87,8 @@ def convert(
     left_out = _keep_one_optimizer(saved, optimizer) if needs_one else []
     of_order = metadata_checks.order_problems(saved, saved.optimizers[0]) if to == "torch" else []
     metadata_checks.require_usable(saved, of_order)
+    if to == "packed":
+        frameworks.use_adapter_file(saved)
     is_copy = to == saved.format == "packed" and not left_out
     left_out += [] if is_copy else _drop_unwritable(saved, to)
     problems = verification.problems(saved, progress) + of_order

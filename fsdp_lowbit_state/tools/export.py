@@ -32,8 +32,6 @@ from fsdp_lowbit_state.tensors.saved_tensor import SavedTensor
 _DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)?", re.IGNORECASE)
 _LIGHTNING_KEYS = {("pytorch-lightning_version",), ("lightning",)}  # in stock and in packed files
-_ADAPTER_FILE = ("adapter_model",)
-_USE_THE_MODEL = "Load the checkpoint into the model, and call save_pretrained."
 
 
 @dataclass
@@ -85,7 +83,7 @@ class Export:
         self._is_adapter = bool(self._configs.adapter) and peft_names.is_peft_model(weights)
         if self._is_adapter:
             # Only peft's own file has the embeddings that were resized but not trained.
-            of_peft = self._tensors(source.models.get(_ADAPTER_FILE, {}))
+            of_peft = self._tensors(source.models.get(frameworks.ADAPTER_KEY, {}))
             chosen = peft_names.adapter_weights(weights, self._configs, trained)
             self.left_out += ["the base model's weights"] if len(chosen) < len(weights) else []
             weights = of_peft | chosen
@@ -137,7 +135,7 @@ class Export:
                 kind = getattr(value, "name", "flat parameter")
                 raise self._error(
                     f"{key!r} is a {kind}, whose values the checkpoint does not hold as one plain "
-                    f"tensor. {_USE_THE_MODEL}"
+                    f"tensor. {configs.USE_THE_MODEL}"
                 )
             if isinstance(value, SavedTensor):
                 tensors[name_of[key]] = value
@@ -156,7 +154,12 @@ class Export:
         return {name: weight for name, weight in weights.items() if name not in aliases}
 
     def _check_config(self, weights: dict[str, SavedTensor]) -> None:
-        if peft_names.is_peft_model(weights):
+        if self._configs.model and peft_names.is_wrapped(weights):
+            raise self._error(
+                f"These are a peft model's weights, none of which from_pretrained would find. Pass "
+                f"a folder that has the {configs.ADAPTER_CONFIG} as --config."
+            )
+        if peft_names.has_adapters(weights):
             self._source.notes.append(
                 f"These are a peft model's weights, but there is no {configs.ADAPTER_CONFIG}, so "
                 "peft cannot load the result. Pass a folder that has one as --config."
@@ -167,7 +170,17 @@ class Export:
                 "that has one as --config."
             )
         elif blocker := quantized_layers.loading_blocker(weights, self._configs.model):
-            raise self._error(f"{blocker}. {_USE_THE_MODEL}")
+            raise self._error(blocker)
+        elif (
+            (size := self._configs.model.get("vocab_size"))
+            and (rows := tied_weights.embedding_sizes(weights))
+            and size not in rows
+        ):
+            self._source.notes.append(
+                f"The config has a vocab_size of {size}, but no embedding has that many rows. If "
+                "the run resized them, pass a folder that model.config.save_pretrained wrote as "
+                "--config."
+            )
 
     def _with_dtypes(
         self, weights: dict[str, SavedTensor], stepped: Container[object]
@@ -184,7 +197,7 @@ class Export:
 
     def _other_entries(self) -> list[str]:
         source, copied = self._source, {path.name for path in self._configs.files}
-        written = ((), source.weights_key, _ADAPTER_FILE)
+        written = ((), source.weights_key, frameworks.ADAPTER_KEY)
         return [
             *(trees.dotted(key) for key in source.others if key not in written),
             *(f"other ranks' versions of {name}" for name in source.differing_values),
@@ -229,8 +242,8 @@ def _stepped_parameters(source: Source) -> list[Parameter]:
 def _choose_model(source: Source) -> dict[str, object]:
     if source.weights:
         return source.weights
-    if _ADAPTER_FILE in source.models:
-        return source.models[_ADAPTER_FILE]
+    if frameworks.ADAPTER_KEY in source.models:
+        return source.models[frameworks.ADAPTER_KEY]
     # Beside an optimizer, a dict of tensors that fits none of its parameters is something else.
     if len(source.models) == 1 and not source.optimizers:
         ((source.weights_key, weights),) = source.models.items()

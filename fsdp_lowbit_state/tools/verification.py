@@ -89,17 +89,14 @@ def problems(source: Source, progress: bool) -> list[Problem]:
     trained = {p.weight for optimizer in source.optimizers for p in optimizer.parameters.values()}
     for name, weight in source.weight_tensors().items():
         has_nan = math.isnan(ranges.get(weight, ValueRange()).low)
-        if has_nan and weight not in trained and not _holds_4_bit_codes(source, name, weight):
+        if has_nan and weight not in trained and not _holds_4_bit_codes(source, name):
             found.append(_BAD_WEIGHTS.about(name))
     return metadata_checks.merge(found)
 
 
-def _holds_4_bit_codes(source: Source, name: str, weight: SavedTensor) -> bool:
+def _holds_4_bit_codes(source: Source, name: str) -> bool:
     """bitsandbytes may store its codes as one column of floats, many of which look like NaN."""
-    if any(key in source.weights for key in bitsandbytes.four_bit_description_names(name)):
-        return True
-    has_scales = any(file.startswith(bitsandbytes.SCALES_FILE) for file in source.ignored_files)
-    return has_scales and weight.shape[1:] == (1,)
+    return any(key in source.weights for key in bitsandbytes.four_bit_description_names(name))
 
 
 def _as_problem(error: CheckpointError) -> Problem:

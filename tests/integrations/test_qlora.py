@@ -11,7 +11,7 @@ from peft.utils.other import fsdp_auto_wrap_policy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-from fsdp_lowbit_state import InvalidStateError, make_fsdp_checkpointable, tools
+from fsdp_lowbit_state import InvalidStateError, load, make_fsdp_checkpointable, tools
 from support import frameworks
 from support.frameworks import Job
 from support.isolation import reset_libraries
@@ -107,6 +107,10 @@ def save_state(layout, files, device, folder):
     accelerator.load_state(folder)
     assert torch.equal(resumed.train([1]).outputs(), expected)
 
+    accelerator, resumed = accelerated(layout, files, qlora(2, 2))
+    load(folder, resumed.model, resumed.optimizer)
+    assert torch.equal(resumed.train([1]).outputs(), expected)
+
     accelerator, _ = accelerated(layout, files, qlora(0, 0, "fp4"))
     with pytest.raises(InvalidStateError, match="quant_type was 'nf4', and is now 'fp4'"):
         accelerator.load_state(folder)
@@ -116,5 +120,20 @@ def save_state(layout, files, device, folder):
 @pytest.mark.parametrize("files", ["sharded", "packed", "full"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_accelerate_resumes_over_another_base(layout, files, gpu, tmp_path):
-    run_ranks(2, save_state, layout, files, gpu, tmp_path)
-    assert tools.verify(tmp_path).problems == []
+    run_ranks(2, save_state, layout, files, gpu, folder := tmp_path / "saved")
+    assert tools.verify(folder).problems == []
+
+    sources = list(folder.glob("pytorch_model_fsdp*"))
+    for to in ("packed", "safetensors"):
+        sources.append(tools.convert(folder, tmp_path / to, to=to).destination)
+    expected, model = frozen_bytes(qlora(0, 0)), qlora(1, 1)
+    for source in sources:
+        for layer in model.modules():
+            if hasattr(layer, "quant_state"):
+                layer.weight.quant_state.absmax.zero_()
+        load(source, model)
+        torch.testing.assert_close(frozen_bytes(model), expected, rtol=0, atol=0)
+
+
+def frozen_bytes(model):
+    return {k: x.view(torch.uint8) for k, x in model.state_dict().items() if "lora" not in k}

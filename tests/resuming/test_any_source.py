@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import bitsandbytes as bnb
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -22,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fsdp_lowbit_state import CheckpointError, InvalidStateError, load, save
+from fsdp_lowbit_state import CheckpointError, InvalidStateError, load, save, tools
 from fsdp_lowbit_state.formats.newest import open_checkpoint
 from fsdp_lowbit_state.formats.writers import packed_writer
 from fsdp_lowbit_state.tensors.codecs import Codec
@@ -365,6 +366,94 @@ def test_quantized_weights_under_new_names_beside_a_new_layer(suffix, tmp_path):
     expected = old.a(x), model.new(x)
     assert "model/new.weight" in load(path, model, strict=False, rename={"a": "b"}).missing
     torch.testing.assert_close((model.b(x), model.new(x)), expected, rtol=0, atol=0)
+
+
+def test_an_unfinished_folder_changes_nothing(tmp_path):
+    old, optimizer = trained_linear()
+    save(tmp_path / "optimizer_0", old, optimizer, weights="none")
+    with pytest.raises(InvalidStateError, match=r'no weights.*weights="none".*not touched'):
+        load(tmp_path, *trained_linear(), strict=False)
+
+    safetensors.torch.save_file(old.state_dict(), file := tmp_path / "model.safetensors")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match=r"cut short.*not touched"):
+        load(tmp_path, *trained_linear())
+
+    (tmp_path / "optimizer_0/manifest.json").unlink()
+    with pytest.raises(CheckpointError, match=r"manifest\.json.*not touched"):
+        load(tmp_path, *trained_linear())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("source", ["folder", "file", "packed", "beside FSDP's file"])
+def test_peft_s_file_brings_its_frozen_embeddings(source, tmp_path):
+    def start(seed):
+        base = frameworks.llama(0)
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(base.config.vocab_size + 2, mean_resizing=False)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+        return model, torch.optim.AdamW([x for x in model.parameters() if x.requires_grad])
+
+    (old, old_optimizer), (model, optimizer), path = start(1), start(2), tmp_path / "saved"
+    old(input_ids=torch.arange(4)[None]).logits.sum().backward()
+    old_optimizer.step()
+    old.save_pretrained(path, save_embedding_layers=True)
+    torch.save(old_optimizer.state_dict(), path / "optimizer.pt")
+    if source == "file":
+        path, optimizer = path / "adapter_model.safetensors", None
+    elif source == "packed":
+        path = tools.convert(path, tmp_path / "packed", to="packed").destination
+    elif source != "folder":
+        adapters = {name: x for name, x in old.state_dict().items() if "lora" in name}
+        torch.save(adapters, path / "pytorch_model_fsdp.bin")
+
+    load(path, model, optimizer, weights="trainable")
+    torch.testing.assert_close(model.state_dict(), old.state_dict(), rtol=0, atol=0)
+    if optimizer:
+        states = (x.state_dict()["state"] for x in (optimizer, old_optimizer))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def alias_equal_weights(source):
+    """As release 0.2.0 converted the weights that no optimizer named."""
+    weights = source.weight_tensors()
+    firsts = {
+        k: next(name for name, y in weights.items() if x.equals(y)) for k, x in weights.items()
+    }
+    return {name: first for name, first in firsts.items() if name != first}
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_conversion_does_not_tie_equal_weights(is_old, tmp_path, monkeypatch):
+    def start(seed):
+        torch.manual_seed(seed)
+        layers = [bnb.nn.Linear8bitLt(16, 16, False, has_fp16_weights=False) for _ in range(2)]
+        layers += [bnb.nn.Linear4bit(16, 16, False, compress_statistics=False) for _ in range(2)]
+        model = nn.Sequential(*layers, nn.LayerNorm(16), nn.LayerNorm(16)).to("cpu")
+        return model, torch.optim.AdamW(model[4:].parameters(), lr=0)
+
+    (old, old_optimizer), (model, optimizer) = start(0), start(1)
+    old[4:](torch.randn(2, 16)).square().sum().backward()
+    old_optimizer.step()
+    saved = {"model": old.state_dict(), "optimizer": old_optimizer.state_dict()}
+    torch.save(saved, tmp_path / "a.pt")
+    if is_old:
+        monkeypatch.setattr(packed_writer, "_tied_weights", alias_equal_weights)
+    tools.convert(tmp_path / "a.pt", tmp_path / "packed", to="packed")
+
+    load(tmp_path / "packed", model, optimizer)
+    tools.convert(tmp_path / "packed", tmp_path / "out", to="safetensors")
+    for found in (
+        model.state_dict(),
+        safetensors.torch.load_file(tmp_path / "out/model.safetensors"),
+    ):
+        torch.testing.assert_close(found, saved["model"], rtol=0, atol=0)
+    states = (optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+    torch.save({k: x for k, x in saved["model"].items() if "SCB" not in k}, tmp_path / "codes.pt")
+    with pytest.raises(InvalidStateError, match=r"codes of '0\.weight', but not the scales"):
+        load(tmp_path / "codes.pt", model, strict=False)
 
 
 def test_a_path_without_a_checkpoint_is_refused(tmp_path):

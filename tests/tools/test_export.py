@@ -182,19 +182,38 @@ def test_the_dtype_leaves_codes_scales_and_integers_alone(storage, tmp_path):
         assert torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (found[name], expected)))
 
 
-def test_a_quantized_model_loads_unless_its_scales_are_missing(tmp_path):
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_model_loads_unless_its_scales_or_its_config_are_missing(bits, tmp_path):
     llama().save_pretrained(tmp_path / "plain")
-    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantization = transformers.BitsAndBytesConfig(
+        **{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4"
+    )
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
     model = load(tmp_path / "plain", quantization_config=quantization)
     model.config.save_pretrained(source := save("packed", tmp_path / "source", model))
     export(source)
     assert torch.equal(*(x(input_ids=TOKENS).logits for x in (load(tmp_path / "out"), model)))
 
-    codes = {name: x for name, x in model.state_dict().items() if ".weight." not in name}
+    codes = {name: x for name, x in model.state_dict().items() if name.endswith(".weight")}
     torch.save(codes, tmp_path / "codes.pt")
     with pytest.raises(CheckpointError, match="lack their scales"):
         export(tmp_path / "codes.pt", config=source, overwrite=True)
+    for path, message in ((source, "the config does not"), (tmp_path / "codes.pt", "holds codes")):
+        with pytest.raises(CheckpointError, match=message):
+            export(path, config=tmp_path / "plain", overwrite=True)
+
+
+def test_the_base_model_s_config_does_not_pass_for_a_changed_model_s(tmp_path):
+    (model := llama()).config.save_pretrained(base := tmp_path / "base")
+    convert = functools.partial(tools.convert, to="safetensors", config=base, overwrite=True)
+    assert not convert(save("packed", tmp_path / "same", model), tmp_path / "out").notes
+    model.resize_token_embeddings(42, mean_resizing=False)
+    (note,) = convert(save("packed", tmp_path / "grown", model), tmp_path / "out").notes
+    assert "vocab_size of 40" in note
+
+    model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    with pytest.raises(CheckpointError, match=r"peft model's weights.*adapter_config\.json"):
+        convert(save("packed", tmp_path / "lora", model), tmp_path / "out")
 
 
 def test_the_parts_of_a_tensor_subclass_are_kept_but_not_passed_off_as_a_model(tmp_path):

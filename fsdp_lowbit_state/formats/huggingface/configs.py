@@ -14,6 +14,7 @@ from fsdp_lowbit_state.storage.files import reading
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, "generation_config.json")
+USE_THE_MODEL = "Load the checkpoint into the model, and call save_pretrained."
 _COMPANION = re.compile(
     r"(generation|tokenizer|\w*processor)_config\.json|tokenizer\.json|chat_template\.(jinja|json)"
     r"|(special_tokens_map|added_tokens|normalizer|tekken)\.json|\w*vocab\w*\.(json|txt)|merges\.txt"

@@ -18,8 +18,17 @@ _BASE_WEIGHTS = (".base_layer.weight", ".base_layer.weight.quantization")
 _STATISTICS = (".running_mean", ".running_var")  # of batch norms, which change even if frozen
 
 
+def is_wrapped(names: Collection[str]) -> bool:
+    return bool(names) and all(name.startswith(_PREFIX) for name in names)
+
+
+def has_adapters(names: Collection[str]) -> bool:
+    return any(name.startswith("base_model.") or _LORA.search(name) for name in names)
+
+
 def is_peft_model(names: Collection[str]) -> bool:
-    return any(x.startswith(("base_model.", "prompt_")) or _LORA.search(x) for x in names)
+    """Only beside peft's config, since models such as SAM have a prompt encoder of their own."""
+    return has_adapters(names) or any(name.startswith("prompt_") for name in names)
 
 
 def adapter_weights(

@@ -22,7 +22,7 @@ _OTHER_TIES = {
 
 
 def aliases(
-    weights: Mapping[str, SavedTensor], configs: Configs, trained: Container[str]
+    weights: Mapping[str, SavedTensor], configs: Configs, trained: Container[object]
 ) -> dict[str, str]:
     """Map each name to leave out to the name that has its values.
 
@@ -48,6 +48,10 @@ def aliases(
         if alias not in found and _are_equal(weights[alias], weights[name]):
             found[alias] = found.get(name, name)
     return found
+
+
+def embedding_sizes(weights: Mapping[str, SavedTensor]) -> set[int]:
+    return {x.shape[0] for name, x in weights.items() if x.shape and _EMBEDDING.fullmatch(name)}
 
 
 def _usual_ties(weights: Mapping[str, SavedTensor], embeddings: list[str]) -> list[tuple[str, str]]:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_lowbit_state.errors import CheckpointError, UnknownFormatError
-from fsdp_lowbit_state.formats import unfinished
+from fsdp_lowbit_state.formats import trees, unfinished
 from fsdp_lowbit_state.formats.huggingface import configs
 from fsdp_lowbit_state.formats.parsing import checkpoint_dict, torch_archive
-from fsdp_lowbit_state.formats.readers import dcp, packed, safetensors
+from fsdp_lowbit_state.formats.readers import dcp, four_bit_scales, packed, safetensors
 from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed.catalog import is_packed
+from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.schema.rules import Problem
 
 TYPICAL_FILE = re.compile(
@@ -22,6 +23,7 @@ TYPICAL_FILE = re.compile(
 PRETRAINED_FILE = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|trainer_state\.json"
 )
+ADAPTER_KEY = ("adapter_model",)  # of the weights in peft's own file
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?(_rank\d+)?(\.bin|\.pt)?")
 _MODEL_FOLDER = re.compile(r"pytorch_model_fsdp_\d+")
 _SHARD_COUNT = re.compile(r"-\d+-of-(\d+)")
@@ -62,7 +64,7 @@ def read(folder: Path, needs_optimizer: bool = True) -> Source:
 
     if not packed_models:
         # Models and optimizers are numbered alike. Only that tells identical models apart.
-        models = [key for key in source.models if key != ("adapter_model",)]
+        models = [key for key in source.models if key != ADAPTER_KEY]
         for optimizer, key in zip(source.optimizers, models, strict=False):
             optimizer.model_key = key if len(models) == len(source.optimizers) else None
     framework = "Trainer" if (folder / "training_args.bin").exists() else "accelerate"
@@ -72,13 +74,30 @@ def read(folder: Path, needs_optimizer: bool = True) -> Source:
     source.format = f"{framework}, {' and '.join(formats) or 'weights'}"
     ranks = sum(bool(re.fullmatch(r"(random_states|rng_state)(_\d+)?\.p..", p.name)) for p in paths)
     source.world_size = source.world_size or ranks or None
-    source.ignored_files = [path.name for path in paths if path not in parts]
+    source.ignored_files = [path.name for path in paths if path not in (*parts, *source.files)]
     return source
+
+
+def use_adapter_file(source: Source) -> None:
+    """Add the tensors of peft's own file to the weights, unless FSDP's files have their modules.
+
+    Only peft's file has embeddings that were resized but not trained.
+    """
+    if (source.path.stem,) == ADAPTER_KEY and source.path.is_file():
+        source.adapter_weights = trees.tensors([source.weights, source.models])
+    if ADAPTER_KEY not in source.others:
+        return
+    del source.others[ADAPTER_KEY]
+    parts = [name.split(".") for name in source.weights]
+    modules = {".".join(name[:end]) for name in parts for end in range(len(name))}
+    of_peft = source.models[ADAPTER_KEY]
+    added = {name: x for name, x in of_peft.items() if name.rpartition(".")[0] not in modules}
+    source.weights, source.adapter_weights = source.weights | added, trees.tensors(added)
 
 
 def _add_part(source: Source, path: Path) -> str:
     """Add the optimizers in a file or subfolder to ``source``, and return the part's format."""
-    if is_packed(path):
+    if is_packed(path) or _is_unfinished_packed(path):
         _add_packed_part(source, packed.read(path), path.name)
         return "packed"
     if "_rank" in path.name:
@@ -92,6 +111,11 @@ def _add_part(source: Source, path: Path) -> str:
     source.files.append(path)
     checkpoint_dict.add(source, torch_archive.load(path), (path.stem,))
     return "torch"
+
+
+def _is_unfinished_packed(path: Path) -> bool:
+    has_data = any(manifest.OWN_FILE.fullmatch(file.name) for file in path.glob("*"))
+    return has_data and not (path / dcp.METADATA).exists()
 
 
 def _add_packed_part(source: Source, part: Source, name: str) -> None:
@@ -110,7 +134,7 @@ def _add_packed_part(source: Source, part: Source, name: str) -> None:
 def _add_models(source: Source, paths: list[Path]) -> list[Path]:
     """Add the first model as the weights and the rest as other entries. Return the paths read."""
     of_adapter = configs.adapter_folder(source.path).iterdir()
-    models = {("adapter_model",): sorted(x for x in of_adapter if x.stem == "adapter_model")}
+    models = {ADAPTER_KEY: sorted(x for x in of_adapter if (x.stem,) == ADAPTER_KEY)}
     for number in itertools.count():
         suffix = f"_{number}" if number else ""
         patterns = (pattern.format(number=number, suffix=suffix) for pattern in _WEIGHTS)
@@ -124,6 +148,7 @@ def _add_models(source: Source, paths: list[Path]) -> list[Path]:
         if (found and not files) or counts - {len(files)}:
             raise CheckpointError(f"{str(source.path)!r} lacks some weight files of {key[0]!r}.")
         if weights := {k: v for path in files for k, v in _read_weights(source, path).items()}:
+            four_bit_scales.add(source, weights, files[0])
             source.models[key] = weights
             if key == source.weights_key:
                 source.weights = weights

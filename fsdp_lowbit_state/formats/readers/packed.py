@@ -1,5 +1,6 @@
 """Presents a packed checkpoint as a `Source`."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,11 @@ def read(folder: Path) -> Source:
     for name in saved.sections.get(manifest.MODEL, {}):
         source.weights[name] = checkpoint.select(manifest.MODEL, name).tensor(records.VALUES)
     weights = source.weights
-    weights |= {alias: weights[name] for alias, name in saved.aliases.items() if name in weights}
+    aliases = {alias: weights[name] for alias, name in saved.aliases.items() if name in weights}
+    if any(line.startswith(manifest.CONVERTED) for line in saved.topology):
+        # Release 0.2.0 made aliases of all equal weights, so these may not be tied.
+        aliases = {alias: dataclasses.replace(tensor) for alias, tensor in aliases.items()}
+    weights |= aliases
     source.optimizers = _read_optimizers(checkpoint)
     _add_objects(source, checkpoint)
     _add_differing_values(source, checkpoint)

@@ -19,6 +19,8 @@ def read_tensors(source: Source, path: Path) -> dict[str, Any]:
         source.safetensors_metadata |= entries.pop("__metadata__", None) or {}
         for name, entry in entries.items():
             (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+            if (end := 8 + length + stop) > file.size:
+                raise byte_ranges.truncation_error(path, file.size, end)
             storage = file.part(8 + length + start, stop - start)
             dtype, strides = datafile.DTYPES[entry["dtype"]], layout.strides(layout.whole(shape))
             tensors[name] = torch_archive.strided_tensor(storage, dtype, shape, strides, 0, "cpu")

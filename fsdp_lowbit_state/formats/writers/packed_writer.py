@@ -9,6 +9,7 @@ import torch
 
 import fsdp_lowbit_state
 from fsdp_lowbit_state.formats import bulk_reads, trees
+from fsdp_lowbit_state.formats.huggingface import configs, tied_weights
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source, require_unused_key
 from fsdp_lowbit_state.formats.writers import packed_checks
 from fsdp_lowbit_state.packed.format import datafile, manifest, records, values, writer
@@ -30,6 +31,7 @@ def write(storage: Storage, source: Source, advance: bulk_reads.Advance) -> None
             plan.add_object(f"module/{name}", value)
         elif name not in plan.manifest.aliases:
             plan.add(manifest.MODEL, name, value.shape, {records.VALUES: value}, {})
+    plan.mark_trained(source)
     for index, optimizer in enumerate(source.optimizers):
         plan.add_optimizer(index, optimizer)
     for key, value in source.others.items():
@@ -55,6 +57,14 @@ class Plan:
         require_unused_key(key, self._objects)
         self._objects[key] = values.to_bytes(key, trees.load_tensors(value))
         self.manifest.objects[key] = 0
+
+    def mark_trained(self, source: Source) -> None:
+        """Mark the weights that ``weights="trainable"`` loads even if they are frozen."""
+        trained = {x.weight for own in source.optimizers for x in own.parameters.values()}
+        trained.update(source.adapter_weights)
+        infos = self.manifest.sections.get(manifest.MODEL, {})
+        for name, info in infos.items():
+            infos[name] = info._replace(is_trained=source.weights[name] in trained)
 
     def add_optimizer(self, index: int, optimizer: SavedOptimizer) -> None:
         # The algorithm is a guess, unless the state has the native layout of a known library.
@@ -182,17 +192,19 @@ def _grid(shape: layout.Shape, fields: Mapping[str, SavedTensor]) -> layout.Grid
 
 
 def _tied_weights(source: Source) -> dict[str, str]:
-    """Map the extra names of each tied weight to one name, preferably the optimizer's."""
+    """Map the extra names of each tied weight to one name, preferably the optimizer's.
+
+    Equal values alone are no tie: an export would leave out one name, and a load would share state.
+    """
     trained = {name for optimizer in source.optimizers for name in optimizer.parameters}
-    aliases, seen, weights = {}, dict[Any, list[str]](), source.weight_tensors()
-    for name in sorted(weights, key=lambda name: name not in trained):
-        if not (tensor := weights[name]).numel or name.endswith(names.EXTRA_STATE):
-            continue
-        first_bytes = datafile.as_bytes(tensor.read(0, min(tensor.numel, 64))).numpy().tobytes()
-        similar = seen.setdefault((tensor.shape, tensor.dtype, first_bytes), [])
-        equal = (other for other in similar if tensor.equals(weights[other]))
-        if name not in trained and (original := next(equal, None)):
-            aliases[name] = original
-        else:
-            similar.append(name)
+    weights = {
+        k: x for k, x in source.weight_tensors().items() if not k.endswith(names.EXTRA_STATE)
+    }
+    ties: dict[str, list[str]] = {}
+    for alias, name in tied_weights.aliases(weights, configs.Configs(), trained).items():
+        ties.setdefault(name, [name]).append(alias)
+    aliases = {}
+    for tied in ties.values():
+        first, *rest = sorted(tied, key=lambda name: name not in trained)
+        aliases |= {name: first for name in rest if name not in trained}
     return aliases

@@ -19,7 +19,11 @@ from fsdp_lowbit_state.packed.live.quantized import checks
 from fsdp_lowbit_state.schema import param_groups, rules
 from fsdp_lowbit_state.tensors import layout
 
-_WEIGHTS_HINT = "If only some of the weights were saved, pass the weights= argument of the save."
+_WEIGHTS_HINT = (
+    "If only some of the weights were saved, pass the weights= argument of the save: for peft's "
+    'adapters, weights="trainable".'
+)
+_NO_WEIGHTS = 'The checkpoint has no weights. To load only the optimizer, pass weights="none".'
 _NO_OPTIMIZER_HINT = "It was saved without an optimizer, so pass none."
 _BUFFER_HINT = "If a buffer gets its shape in the first forward pass, run that pass first."
 _OBJECT_HINT = (
@@ -95,6 +99,9 @@ class LoadPlan:
 
     def _match_weights(self) -> dict[shards.Shard, list[Selection]]:
         args, requested, found = self._args, set(self._args.weights), {}
+        # Otherwise the saved moments would be loaded beside weights that they do not belong to.
+        if requested and not self._options.strict and not self._saved.sections.get(MODEL):
+            raise InvalidStateError(_NO_WEIGHTS)
         for shard in args.inventory.shards.values():
             saved_names = self._saved_names_of(MODEL, shard)
             # A parameter that was trained before the save is loaded even if it is frozen now.

@@ -60,7 +60,8 @@ class OrderMatcher:
         if not saved:
             return
         # A position means nothing in a flat parameter, or after parameters have swapped names.
-        moved = (x for x in self._weight_of.items() if x[0] != x[1] and x[1] in self._weight_of)
+        renamed = self._names.renamed
+        moved = (old in renamed and old in self._weight_of for old in self._weight_of.values())
         has_positions = not any(moved) and not any(parameters.is_flat(x.slot.param) for x in items)
         live = self._live_entries(items, saved) if has_positions else None
         weights = self._by_shape(saved) if self._is_in_model_order(items) else None

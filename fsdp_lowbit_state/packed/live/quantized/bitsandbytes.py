@@ -19,7 +19,6 @@ from fsdp_lowbit_state.packed.live.shards import RankMap, Shard, of_tensor
 from fsdp_lowbit_state.tensors.layout import Shape
 
 FOUR_BIT, EIGHT_BIT = "bitsandbytes 4-bit", "bitsandbytes 8-bit"
-SCALES_FILE = "four_bit_scales"  # how the name of the file beside stock weights starts
 
 
 class FourBitWeight(QuantizedWeight):

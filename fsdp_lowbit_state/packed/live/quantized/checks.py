@@ -44,7 +44,10 @@ class _Checker:
         self, checkpoint: Checkpoint, args: Arguments, saved_names: Mapping[str, str]
     ) -> None:
         self._checkpoint, self._args, self._saved_names = checkpoint, args, saved_names
-        self._infos = checkpoint.manifest.sections.get(MODEL, {})
+        # Equal parts of several weights, such as their descriptions, may be stored once.
+        infos, aliases = checkpoint.manifest.sections.get(MODEL, {}), checkpoint.manifest.aliases
+        self._aliases = {alias: name for alias, name in aliases.items() if name in infos}
+        self._infos = {**infos, **{alias: infos[name] for alias, name in self._aliases.items()}}
         self._requested, self._matched = set(args.weights), set(saved_names.values())
 
     def run(self) -> None:
@@ -85,7 +88,7 @@ class _Checker:
         description = self._description_name(saved_name)
         if weight is None:
             # A model may keep such scales in buffers of its own.
-            if description is not None and description not in self._matched:
+            if description and self._aliases.get(description, description) not in self._matched:
                 raise InvalidStateError(
                     f"{name!r} was saved as {self._settings(saved_name, description)['format']!r}, "
                     f"but is not quantized now. {_ADVICE} A bitsandbytes layer is quantized when "
@@ -95,6 +98,12 @@ class _Checker:
             settings = self._settings(saved_name, description)
             require_same_settings(weight, settings)
             self._require_parts(weight, settings)
+        elif isinstance(weight, bitsandbytes.EightBitWeight) and self._has_int8(saved_name):
+            raise InvalidStateError(
+                f"The checkpoint has the codes of {name!r}, but not the scales without which they "
+                "cannot be decoded. Build the model from the base weights that it was saved with, "
+                'and pass weights="trainable".'
+            )
         elif not self._has_only_codes(weight, saved_name):
             raise InvalidStateError(
                 f"{name!r} was not quantized at the save, but is {weight.settings['format']!r} "
@@ -173,11 +182,15 @@ class _Checker:
                 start += len(saved)
         return True
 
+    def _has_int8(self, name: str) -> bool:
+        return name in self._infos and self._dtype(name) == torch.int8
+
     def _differs(self, name: str) -> bool:
         """Whether the replicas of a saved tensor differed."""
         return full_name(MODEL, name) in self._checkpoint.manifest.differing
 
     def _tensor(self, name: str, box: layout.Box | None = None) -> SavedTensor:
+        name = self._aliases.get(name, name)
         return self._checkpoint.select(MODEL, name, box).tensor(records.VALUES)
 
     def _dtype(self, name: str) -> torch.dtype:
