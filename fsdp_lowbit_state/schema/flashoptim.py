@@ -130,9 +130,8 @@ def fields_to_load(
     strided = {k: x for k, x in native.items() if k.endswith(CODES) and not x.is_contiguous()}
     shards = {name: sharding.local(value) for name, value in native.items()}
     shards |= {name: companded.memory_of(shards[name]) for name in strided}
-    is_whole = not any(isinstance(value, DTensor) for value in native.values())
     known = (saved_shard_counts[x] for x in native.values() if x in saved_shard_counts)
-    shard_counts = next(known, set()) if is_whole else {1}
+    shard_counts = next(known, {1})  # of a DTensor, only this rank's shard is read
     saved = {name: SavedTensor.of(shard) for name, shard in shards.items()}
 
     result = saved_moments({**fields, **saved}, saved_group, shard_counts)
