@@ -10,6 +10,7 @@ import commands
 import core
 import export
 import frameworks
+import further
 import routes
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ BENCHMARKS = {
         routes.packed,
         routes.stall,
         routes.stock,
+        further.further,
+        further.other_loads,
         frameworks.frameworks,
         commands.commands,
         commands.start_up,

@@ -79,8 +79,8 @@ def latest(run_dir: PathLike) -> Path | None:
                 found = source.path
     if found is not None and not catalog.is_packed(found):
         raise CheckpointError(
-            f"The newest checkpoint, {str(found)!r}, is not a packed one. Resume from it with the "
-            "code that saved it, or convert it with `fsdp-lowbit-state convert --to packed`."
+            f"The newest checkpoint, {str(found)!r}, is not a packed one. Pass that path to "
+            "load(), or convert it with `fsdp-lowbit-state convert --to packed`."
         )
     return found
 

@@ -59,7 +59,7 @@ def find_class(name: str, owners: tuple[type, ...]) -> type | None:
         return None
     if name == "types:SimpleNamespace" or found in torch.serialization.get_safe_globals():
         return found
-    if package_of(found) in {"__main__", *map(package_of, owners)}:
+    if package_of(found) in {"__main__", "__mp_main__", *map(package_of, owners)}:
         return found
     modules = (sys.modules.get(owner.__module__) for owner in owners)
     is_imported = any(x is found for module in modules if module for x in vars(module).values())
@@ -117,6 +117,11 @@ def state_attributes(holder: Any, owners: tuple[type, ...]) -> dict[str, Any]:
             and (name in uses.assigned or _can_change_in_place(value))
         )
     }
+
+
+def is_used(name: str, owners: tuple[type, ...]) -> bool:
+    """Whether any method of ``owners`` but the constructor uses an attribute of this name."""
+    return name in _uses(owners).mentioned
 
 
 def changes_attributes(owners: tuple[type, ...]) -> bool:

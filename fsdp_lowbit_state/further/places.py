@@ -80,6 +80,8 @@ class Places:
         table, field = self._state, name
         if found := _IN_A_TABLE.fullmatch(name):
             place, key, field = found.groups()
+            if place == "attribute" and not self._may_be_state(key):
+                return value
             if place != "state":
                 holder = group if place == "group" else vars(self._optimizer)
                 if not isinstance(holder.get(key), dict):
@@ -112,7 +114,7 @@ class Places:
     def _attributes(self) -> dict[str, Any]:
         found = {}
         for name, value in classes.state_attributes(self._optimizer, self._scope.owners).items():
-            if name in _TORCH_ATTRIBUTES or name.startswith("_optimizer_"):
+            if not self._may_be_state(name):
                 continue
             leaves = upstream.tree_leaves(value)
             only_refers = leaves and all(id(leaf) in self._scope.references for leaf in leaves)
@@ -120,12 +122,18 @@ class Places:
                 found[name] = value
         return found
 
+    def _may_be_state(self, name: str) -> bool:
+        is_torch_s = name in _TORCH_ATTRIBUTES or name.startswith("_optimizer_")
+        return not is_torch_s and classes.is_used(name, self._scope.owners)
+
     def attributes(self) -> dict[str, Any]:
         """The attributes that hold state. A table is shown empty, as on a rank with no entry."""
         return {name: {} if self._is_ours(x) else x for name, x in self._attributes.items()}
 
     def set_attribute(self, name: str, value: Any) -> None:
-        if not (type(value) is dict and not value and is_table(vars(self._optimizer).get(name))):
+        """A file cannot set an attribute that a save would not have taken for state."""
+        is_filled = type(value) is dict and not value and is_table(vars(self._optimizer).get(name))
+        if self._may_be_state(name) and not is_filled:
             vars(self._optimizer)[name] = value
 
     def other_keys(self) -> dict[Any, Any]:

@@ -25,10 +25,7 @@ def state_dict(optimizer: Any, own_method: Callable[[], Any]) -> Any:
     if _may_hide_bundles(optimizer):
         usual = attach.get_state(optimizer)
         if _has_bundles(usual) and additions.keeps_structure(optimizer):
-            found = additions.find(optimizer)
-            deeper = [(path, value) for path, value in found if len(path) > 1]
-            on_top = {path[0]: value for path, value in found if len(path) == 1}
-            return usual | on_top | ({_BY_PATH: tuple(deeper)} if deeper else {})
+            return usual | as_keys(additions.find(optimizer))
     with attach.noting_calls() as reached:
         own = own_method()
     if holders.is_zero(optimizer) or not isinstance(own, Mapping):
@@ -76,6 +73,13 @@ def usual_state_dict(optimizer: Any, origin: Any) -> dict[str, Any]:
     """The optimizer's own state in torch's usual structure, whatever its own method returns."""
     found = additions.find(optimizer) if attach.has_own_methods(optimizer) else []
     return attach.get_state(optimizer, origin) | ({_BY_PATH: tuple(found)} if found else {})
+
+
+def as_keys(found: additions.Additions) -> dict[str, Any]:
+    """The additions as keys at the top of a state dict, from where `load_usual` takes them."""
+    deeper = tuple((path, value) for path, value in found if len(path) != 1)
+    on_top = {path[0]: value for path, value in found if len(path) == 1}
+    return on_top | ({_BY_PATH: deeper} if deeper else {})
 
 
 def load_usual(optimizer: Any, state_dict: Any, always_replays: bool = False) -> None:

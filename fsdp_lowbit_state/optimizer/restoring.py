@@ -160,7 +160,11 @@ def matching_groups(adapter: Adapter, state_dict: Any) -> Sequence[Mapping[str, 
 def read_settings(adapter: Adapter, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     if not adapter.is_portable:  # torch takes over all the saved settings as they are
         ignored = {"params", "param_names", param_groups.GROUP_KEY}
-        return [copy.deepcopy({k: x[k] for k in x if k not in ignored}) for x in groups]
+        return [
+            copy.deepcopy({key: value for key, value in saved.items() if key not in ignored})
+            | param_groups.uncounted(saved, live)
+            for saved, live in zip(groups, adapter.optimizer.param_groups, strict=True)
+        ]
     return [read_group(adapter, index, saved) for index, saved in enumerate(groups)]
 
 

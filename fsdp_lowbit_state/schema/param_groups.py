@@ -41,6 +41,13 @@ _RATES = ("lr", "initial_lr")
 _NUMBERS = ("eps", "weight_decay")
 STANDARD_KEYS = MEMBERS | {*_RATES, *_NUMBERS, "betas"}
 
+NOT_COUNTED = object()  # as an update of a group's "step", removes it
+
+
+def uncounted(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """Many optimizers add a count to each group in their first step, which a load must undo."""
+    return {"step": NOT_COUNTED} if "step" in live and "step" not in saved else {}
+
 
 def is_table(value: Any) -> bool:
     """Whether a value is state by parameter, which some optimizers keep in a group."""
@@ -101,7 +108,7 @@ def from_portable(
     if ADEMAMIX_SETTINGS.issubset(saved):
         kept |= ADEMAMIX_SETTINGS - live.keys()
 
-    updates: dict[str, Any] = {}
+    updates = {} if algorithm.is_known or "step" in flags else uncounted(saved, live)
     if "maximize" in live:  # it sets the sign of the moments, so it goes with them
         updates["maximize"] = bool(saved.get("maximize"))
     for key, value in saved.items():
@@ -170,6 +177,9 @@ def update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, Any]
     tensors: dict[tuple[Any, float], Tensor] = {}
     for group, settings in zip(groups, updates, strict=True):
         for key, value in settings.items():
+            if value is NOT_COUNTED:
+                del group[key]
+                continue
             if value is None and not _is_data(group.get(key)):
                 continue  # it stands for a function or an object, of which we have our own
             if key in _RATES and isinstance(group.get(key), Tensor) and value is not None:

@@ -361,3 +361,12 @@ def test_a_changed_model_keeps_the_state_that_fits(name, tmp_path):
 )
 def test_the_frameworks(framework, layout, files, name, tmp_path):
     run_ranks(2, frameworks.check_resume, frameworks.Job(framework, layout, files, name), tmp_path)
+
+
+@pytest.mark.parametrize("route", ["packed", "per-rank"])
+def test_a_rollback_to_before_the_first_step_removes_the_groups_counts(route, tmp_path):
+    name = "pytorch-optimizer SOAP"
+    ROUTES[route].save(run := Run(name, "single"), tmp_path)
+    ROUTES[route].load(run.train(3), tmp_path)
+    run.step = 0
+    assert torch.equal(run.train(any_optimizer.STEPS).weights(), unbroken(name, "single"))

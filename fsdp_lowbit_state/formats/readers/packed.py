@@ -24,6 +24,8 @@ def read(folder: Path) -> Source:
     weights = source.weights
     weights |= {alias: weights[name] for alias, name in saved.aliases.items() if name in weights}
     source.optimizers = _read_optimizers(checkpoint)
+    if any(map(stored_bundles.is_of_a_wrapper, stored_bundles.names(saved))):
+        source.ignored_files.append("the attributes of a wrapper around the optimizer")
     _add_objects(source, checkpoint)
     _add_differing_values(source, checkpoint)
     return source

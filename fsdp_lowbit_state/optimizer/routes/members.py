@@ -146,7 +146,7 @@ def with_additions_outside(optimizer: Any, state_dict: Mapping[str, Any]) -> Map
         return state_dict
     with attach.adapter_of(optimizer).further.loading():
         found = additions.values_in(optimizer, bundles.split(keys)[1][bundles.ADDITIONS])
-    return {**state_dict, "state": state} | {key: value for (key,), value in found}
+    return {**state_dict, "state": state} | completing.as_keys(found)
 
 
 def _additions_in(entry: Any) -> dict[str, Any]:

@@ -43,6 +43,11 @@ def additions_name(optimizer: int) -> str:
     return f"{bundles.ADDITIONS}/{optimizer}"
 
 
+def is_of_a_wrapper(name: str) -> bool:
+    """Whether a bundle has the attributes of a wrapper that has no entries to carry them."""
+    return name.startswith(f"{bundles.COMMON}/") and not name.endswith(".0")
+
+
 def to_arrays(name: str, bundle: Bundle | None) -> dict[str, Tensor]:
     if bundle is None:
         return {}
@@ -118,7 +123,7 @@ def by_entry(checkpoint: "Checkpoint") -> dict[tuple[str, str], dict[str, SavedT
         for name, info in infos.items():
             if info.group is not None:
                 first_entries.setdefault(saved.groups[info.group].optimizer, (section, name))
-    for name in names(saved):
+    for name in (name for name in names(saved) if not is_of_a_wrapper(name)):
         section, _, rest = name.partition("/")
         place = (section, rest)
         if section in bundles.OF_OPTIMIZER:
