@@ -204,7 +204,7 @@ PUBLISHED = {
         _around(schedulefree.ScheduleFreeWrapper, torch.optim.SGD),
         routes=("packed", "per-rank", "stateful", "fsdp1-sharded", "fsdp1-rank0", "fsdp1-full"),
     ),
-    "torch-optimi StableAdamW": Row(_all(optimi.StableAdamW)),
+    "torch-optimi StableAdamW": Row(_all(optimi.StableAdamW, triton=False)),
 }
 # What users write themselves.
 OWN = {
