@@ -29,6 +29,8 @@ def read(folder: Path) -> Source:
         aliases = {alias: dataclasses.replace(tensor) for alias, tensor in aliases.items()}
     weights |= aliases
     source.optimizers = _read_optimizers(checkpoint)
+    if any(map(stored_bundles.is_of_a_wrapper, stored_bundles.names(saved))):
+        source.ignored_files.append("the attributes of a wrapper around the optimizer")
     _add_objects(source, checkpoint)
     _add_differing_values(source, checkpoint)
     return source
