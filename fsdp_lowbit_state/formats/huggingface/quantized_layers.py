@@ -31,7 +31,7 @@ def loading_blocker(weights: Mapping[str, SavedTensor], config: dict[str, Any]) 
             return f"{what}. {USE_THE_MODEL}"
 
     parts = (config, config.get("text_config") or {})
-    settings = next(filter(None, (part.get("quantization_config") for part in parts)), {})
+    settings: Any = next(filter(None, (part.get("quantization_config") for part in parts)), {})
     has_scales = {4: bool(described), 8: any(name.endswith(".SCB") for name in weights)}
     for bits, is_saved in has_scales.items():
         if is_saved and not settings.get(f"load_in_{bits}bit"):

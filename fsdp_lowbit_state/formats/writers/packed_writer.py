@@ -203,7 +203,7 @@ def _tied_weights(source: Source) -> dict[str, str]:
     ties: dict[str, list[str]] = {}
     for alias, name in tied_weights.aliases(weights, configs.Configs(), trained).items():
         ties.setdefault(name, [name]).append(alias)
-    aliases = {}
+    aliases: dict[str, str] = {}
     for tied in ties.values():
         first, *rest = sorted(tied, key=lambda name: name not in trained)
         aliases |= {name: first for name in rest if name not in trained}
