@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ _KNOWN_PACKAGES = {
     "flashoptim",
 }
 _KNOWN_PACKAGES |= {"transformer_engine"}
-_MUTABLE = (Tensor, list, dict, collections.deque)
+_MUTABLE = (Tensor, numpy.ndarray, list, dict, set, bytearray, collections.deque, Iterator)
 
 
 def package_of(kind: type) -> str:
@@ -70,6 +71,12 @@ def can_rebuild(kind: type, owners: tuple[type, ...]) -> bool:
     return find_class(name_of(kind), owners) is kind
 
 
+def is_local(kind: type, owners: tuple[type, ...]) -> bool:
+    """Whether the optimizer's own code defines a class in a function, where no name can find it."""
+    is_own = package_of(kind) in map(package_of, owners)
+    return is_own and "<locals>" in kind.__qualname__ and not hasattr(kind, "__del__")
+
+
 class _Uses(NamedTuple):
     """The names of attributes in the methods of some classes."""
 
@@ -86,12 +93,27 @@ def _uses(owners: tuple[type, ...]) -> _Uses:
         if not inspect.isfunction(function) or name == "__setstate__":
             continue
         # The functions within a constructor are hooks, which run later.
-        for code in list(_with_inner_functions(function.__code__))[name == "__init__" :]:
+        own = list(_with_inner_functions(function.__code__))[name == "__init__" :]
+        for code in _with_helpers(own, function.__globals__):
             stores = (x for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")
             uses.assigned.update(instruction.argval for instruction in stores)
             uses.mentioned.update(code.co_names)
+            if "setattr" in code.co_names:
+                texts = [x for x in code.co_consts if isinstance(x, str)]
+                uses.assigned.update(texts)
+                uses.mentioned.update(texts)
             uses.saved.update(code.co_names if name.endswith("state_dict") else ())
     return uses
+
+
+def _with_helpers(codes: list[CodeType], namespace: dict[str, Any]) -> list[CodeType]:
+    """Add the functions of the same module that the code calls. They may get the optimizer."""
+    found = list(codes)
+    for code in found:
+        for helper in map(namespace.get, code.co_names):
+            if inspect.isfunction(helper) and helper.__globals__ is namespace:
+                found += [x for x in _with_inner_functions(helper.__code__) if x not in found]
+    return found
 
 
 def _with_inner_functions(code: CodeType) -> Iterator[CodeType]:
@@ -112,11 +134,23 @@ def state_attributes(holder: Any, owners: tuple[type, ...]) -> dict[str, Any]:
         for name, value in vars(holder).items()
         if name in uses.saved
         or (
-            not isinstance(value, nn.Module)  # the model, which is saved by itself
+            not _is_model(value)  # which is saved by itself
             and name in uses.mentioned
             and (name in uses.assigned or _can_change_in_place(value))
         )
     }
+
+
+def _is_model(value: Any) -> bool:
+    """A module that has only buffers is a helper, such as a running average."""
+    if not isinstance(value, nn.Module):
+        return False
+    return bool(list(value.parameters())) or not list(value.buffers())
+
+
+def is_assigned(name: str, owners: tuple[type, ...]) -> bool:
+    """Whether any method of ``owners`` but the constructor assigns an attribute of this name."""
+    return name in _uses(owners).assigned
 
 
 def is_used(name: str, owners: tuple[type, ...]) -> bool:

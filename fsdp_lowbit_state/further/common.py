@@ -70,7 +70,8 @@ def export(
     nodes = {name: node for name, node in nodes.items() if node != encoding.KEEP}
 
     others = live.other_keys()
-    if others and (is_packed or not fields.is_plain_data(list(others.values()))):
+    has_numbers = any(type(key) is int for key in others)  # as the entries of a state dict have
+    if others and (is_packed or has_numbers or not fields.is_plain_data(list(others.values()))):
         encoder.keeps_handles = False
         try:
             nodes["state:"] = encoder.encode(others)

@@ -4,6 +4,7 @@ import base64
 import collections
 import contextlib
 import enum
+import itertools
 import random
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,7 +65,16 @@ class Decoder:
             case "deque":
                 return collections.deque(self._items(node[tag], ABSENT), node["maxlen"])
             case "tensor" | "field":
-                return self._tensor(node, live)
+                return self._with_views(self._tensor(node, live), node.get("views", ()))
+            case "entries":
+                return self._shared_field(node, live)
+            case "if_empty":
+                return self.decode(node[tag]) if isinstance(live, list) and not live else live
+            case "in_place":
+                if not classes.is_local(type(live), self._scope.owners):
+                    raise ValueError("is an object of a local class, and this optimizer has none")
+                self._set_attributes(live, node[tag], live)
+                return live
             case "dtensor":
                 return self._dtensor(node, live)
             case "stateful":
@@ -112,6 +122,12 @@ class Decoder:
                 return complex(*value)
             case "bytes":
                 return base64.b64decode(value)
+            case "bytearray":
+                return bytearray(base64.b64decode(value))
+            case "count":
+                return itertools.count(*value)
+            case "id":
+                return id(value)
             case "dtype":
                 return _DTYPES[value]
             case "device":
@@ -157,11 +173,36 @@ class Decoder:
         is_reused = type(live) is kind and "state" in node
         new: Any = types.SimpleNamespace if kind is types.SimpleNamespace else object
         found = live if is_reused else new.__new__(kind)
-        for name in node["state"] if is_reused else node["object"]:
-            value = self.decode(node["object"][name], getattr(live, name, ABSENT))
-            if value is not ABSENT and not self._is_trial:
-                object.__setattr__(found, name, value)
+        names = node["state"] if is_reused else node["object"]
+        self._set_attributes(found, {name: node["object"][name] for name in names}, live)
         return found
+
+    def _set_attributes(self, target: Any, nodes: Mapping[str, Any], live: Any) -> None:
+        for name, node in nodes.items():
+            value = self.decode(node, getattr(live, name, ABSENT))
+            if value is not ABSENT and not self._is_trial:
+                object.__setattr__(target, name, value)
+
+    def _entry(self, index: int) -> dict[str, Any]:
+        """A parameter's live entry, which has been loaded before any attribute."""
+        return self._scope.optimizer.state.get(self._scope.params[index], {})
+
+    def _shared_field(self, node: Any, live: Any) -> Any:
+        if node["of"] != len(self._scope.params):
+            raise ValueError(f"refers to the state of {node['of']} parameters, by their order")
+        places = [(self._entry(index), name) for index, name in node["entries"]]
+        shared = next((entry[name] for entry, name in places if name in entry), live)
+        for entry, name in places:
+            if name in entry and not self._is_trial:
+                entry[name] = shared
+        return shared
+
+    def _with_views(self, tensor: Tensor, views: Sequence[Any]) -> Tensor:
+        for index, name, shape, stride, start in views:
+            view = tensor.as_strided(shape, stride, tensor.storage_offset() + start)
+            if name in (entry := self._entry(index)) and not self._is_trial:
+                entry[name] = view
+        return tensor
 
     def _source(self, node: Any) -> Any:
         if "tensor" in node:

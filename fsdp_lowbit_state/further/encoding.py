@@ -4,10 +4,14 @@ Numbers, strings, None and lists stand for themselves. Any other value is a dict
 a tag. docs/format.md lists the tags.
 """
 
+import ast
 import base64
 import collections
+import dataclasses
 import enum
 import functools
+import inspect
+import itertools
 import math
 import random
 from typing import Any
@@ -26,6 +30,13 @@ DICTS = {x.__name__: x for x in (dict, collections.OrderedDict, collections.Coun
 FACTORIES = {x.__name__: x for x in (dict, list, int, float, set)}
 SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 KEEP = {"keep": None}  # stands for a function or a handle, of which the loading job has its own
+
+
+@dataclasses.dataclass
+class IfEmpty:
+    """A list of parameters. It is state if the steps fill it, and then it starts empty."""
+
+    params: list[Tensor]
 
 
 class Scope:
@@ -62,6 +73,24 @@ class Scope:
         nodes |= {id(module): {"module": index} for index, module in enumerate(self.modules)}
         nodes |= {id(copies.in_model(param)): KEEP for param in self.params}
         return nodes | {id(param): {"param": index} for index, param in enumerate(self.params)}
+
+    @functools.cached_property
+    def entries(self) -> dict[int, list[tuple[int, str, Tensor]]]:
+        """By `memory_of`, each field's parameter index, name and tensor."""
+        found = collections.defaultdict(list)
+        by_id = {id(key): x for key, x in getattr(self.optimizer, "state", {}).items()}
+        for index, param in enumerate(self.params):
+            entry = by_id.get(id(param))
+            for name, value in entry.items() if isinstance(entry, dict) else ():
+                if isinstance(value, Tensor) and isinstance(name, str):
+                    found[memory_of(value)].append((index, name, value))
+        return found
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views."""
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    return id(tensor.untyped_storage() if is_dense else tensor)
 
 
 def is_moment(value: Any, param: Tensor) -> bool:
@@ -102,6 +131,8 @@ class Encoder:
 
     def encode(self, value: Any, field: list[Any] | None = None) -> Any:
         """With ``field``, tensors are not added to the bundle, but are found at that path."""
+        if type(value) is int and "param" in self._scope.references.get(value, ()):
+            return {"id": self._scope.references[value]}
         if value is None or type(value) in (bool, int, str):
             return value
         if type(value) is float:
@@ -115,7 +146,7 @@ class Encoder:
         self._enclosing.add(id(value))
         try:
             if isinstance(value, Tensor):
-                return self._tensor(value, field)
+                return self._attribute(value) if self.keeps_handles else self._tensor(value, field)
             found = self._container(value, field)
             return found if found is not None else self._simple(value) or self._object(value)
         finally:
@@ -134,8 +165,9 @@ class Encoder:
             return {"dict": items, "factory": factory if factory in FACTORIES else None}
         if kind not in (list, collections.deque, *SEQUENCES.values()):
             return None
-        ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-        items = [inner(index, item) for index, item in enumerate(ordered)]
+        items = [inner(index, item) for index, item in enumerate(value)]
+        if isinstance(value, set | frozenset):
+            items.sort(key=repr)
         if kind is collections.deque:
             return {"deque": items, "maxlen": value.maxlen}
         return items if kind is list else {kind.__name__.lower(): items}
@@ -147,8 +179,13 @@ class Encoder:
                 return {"numpy": array, "is_scalar": isinstance(value, numpy.generic)}
             case complex():
                 return {"complex": self.encode([value.real, value.imag])}
-            case bytes():
-                return {"bytes": base64.b64encode(value).decode()}
+            case bytes() | bytearray():
+                tag = "bytes" if isinstance(value, bytes) else "bytearray"
+                return {tag: base64.b64encode(value).decode()}
+            case itertools.count():  # only its text shows where it stands, as "count(3, 2)"
+                return {"count": self.encode(ast.literal_eval(f"[{repr(value)[6:-1]}]"))}
+            case IfEmpty():
+                return {"if_empty": self.encode(value.params)}
             case torch.dtype():
                 return {"dtype": dtype_name(value)}
             case torch.device():
@@ -171,7 +208,12 @@ class Encoder:
             return self._unknown(f"a {kind.__name__}")
         if self.keeps_handles and is_stateful:
             return {"stateful": self.encode(value.state_dict())}
+        if inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED:
+            raise ValueError(f"holds the running generator {value.__name__}, which cannot be saved")
         if not classes.can_rebuild(kind, self._scope.owners):
+            is_local = classes.is_local(kind, self._scope.owners) and hasattr(value, "__dict__")
+            if self.keeps_handles and is_local:
+                return {"in_place": {name: self.encode(x) for name, x in vars(value).items()}}
             return self._unknown(f"a {kind.__name__}")
         name = classes.name_of(kind)
         if isinstance(value, enum.Enum):
@@ -192,6 +234,22 @@ class Encoder:
         if self.keeps_handles:
             return KEEP
         raise ValueError(f"holds {what}, which could not be loaded again without running code")
+
+    def _attribute(self, value: Tensor) -> Any:
+        """A tensor outside the entries may be one of their fields, or have views among them."""
+        fields = self._scope.entries.get(memory_of(value), ())
+        if same := [[index, name] for index, name, x in fields if x is value]:
+            return {"entries": same, "of": len(self._scope.params)}
+        node = self._tensor(value, None)
+        views = [
+            [index, name, list(x.shape), list(x.stride()), start]
+            for index, name, x in fields
+            if x.dtype == value.dtype and value.is_contiguous() and x.is_contiguous()
+            if 0
+            <= (start := x.storage_offset() - value.storage_offset())
+            <= value.numel() - x.numel()
+        ]
+        return node | {"views": views} if views else node
 
     def _tensor(self, value: Tensor, field: list[Any] | None) -> Any:
         if field and self._param is not None and value.dim() and is_moment(value, self._param):

@@ -166,7 +166,7 @@ def restore(
             if all(bundle.shard == bundles.ANY for bundle in saved.bundles):
                 raise ValueError(f"{name!r} was saved for other shards, but not for this rank's.")
         elif is_trial:
-            _check(name, saved.fields[name], param)
+            _check(scope, name, saved.fields[name], param)
         else:
             values[name] = _restored(name, saved.fields[name], param, group, saved.is_packed)
     return values
@@ -181,8 +181,11 @@ def _applies(node: Any, name: str, saved: Saved) -> bool:
     return isinstance(value, Tensor) and has_dimensions == bool(value.dim())
 
 
-def _check(name: str, value: Any, param: Tensor) -> None:
-    rules.enforce(rules.check_not_quantized({name: value}))  # without a bundle, they may be cut up
+def _check(scope: Scope, name: str, value: Any, param: Tensor) -> None:
+    # Without a bundle, codes may have been cut up. And torch's own load would make floats of them.
+    loads_codes = any("load_state_dict" in vars(owner) for owner in scope.owners)
+    if not (loads_codes and bundles.shard_of(param) == bundles.WHOLE):
+        rules.enforce(rules.check_not_quantized({name: value}))
     if isinstance(value, DTensor) and value.shape == param.shape and is_moment(name, value, param):
         with decoding.naming(name):
             decoding.part_like(value, param)

@@ -55,6 +55,15 @@ def own_state(optimizer: Any) -> Any:
     return None if is_shared or is_zero(optimizer) else state
 
 
+def state_owner(optimizer: Any) -> Any:
+    """The optimizer itself, or an inner one whose state and groups it shares, as SAM does."""
+    state, groups = getattr(optimizer, "state", None), list(map(id, optimizer.param_groups))
+    for inner in held_by(optimizer):
+        if state is getattr(inner, "state", ()) and groups == list(map(id, inner.param_groups)):
+            return state_owner(inner)
+    return optimizer
+
+
 def is_zero(optimizer: Any) -> bool:
     """Whether this is a ZeroRedundancyOptimizer, or its class.
 

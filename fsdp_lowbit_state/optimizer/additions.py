@@ -13,7 +13,7 @@ from torch import Tensor
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import UnsupportedOptimizerError
-from fsdp_lowbit_state.further import bundles, common, decoding, encoding, holders
+from fsdp_lowbit_state.further import bundles, common, decoding, encoding, holders, places
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.optimizer import attach, portable
 from fsdp_lowbit_state.schema import param_groups, state_dicts
@@ -33,6 +33,7 @@ class _View:
     def __init__(self, optimizer: Any, is_portable: bool) -> None:
         self._optimizer, self._is_portable = optimizer, is_portable
         self.keys: dict[Any, set[str]] = {}  # of each entry, and of each group by its position
+        self.state: dict[Any, Any] | None = None  # of the last state dict
         self.sizes = [len(group["params"]) for group in optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,16 +46,18 @@ class _View:
             state_dict = {"state": adapter.further.live.other_keys(), "param_groups": groups}
             for slot in slots(self._optimizer):
                 groups[slot.group_index]["params"].append(slot.index)
-                if entry := adapter.state(slot) | adapter.further.live.fields(
-                    slot.param, slot.group
-                ):
+                fields = adapter.further.live.fields(slot.param, slot.group)
+                in_entry = {key: x for key, x in fields.items() if not places.is_elsewhere(key)}
+                if entry := adapter.state(slot) | in_entry:
                     state_dict["state"][slot.index] = entry
         self.keys = {path: set(node) for path, node in _parts(state_dict)}
+        self.state = state_dict["state"]
         return state_dict
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The parameters' state is in place. Take over whatever else a hook may have changed."""
-        others = {key: x for key, x in state_dict["state"].items() if not isinstance(key, int)}
+        indices = range(sum(self.sizes))
+        others = {key: x for key, x in state_dict["state"].items() if key not in indices}
         attach.adapter_of(self._optimizer).further.live.set_other_keys(others)
         groups = self._optimizer.param_groups
         for live, given in zip(groups, state_dict["param_groups"], strict=False):
@@ -91,6 +94,23 @@ def _viewed(optimizer: Any) -> Iterator[tuple[Any, list[_View]]]:
     finally:
         for member in members:
             vars(member).pop("_stand_in_methods", None)
+
+
+@contextlib.contextmanager
+def viewing(optimizer: Any) -> Iterator[_View]:
+    """Have a view take the saves and loads of one optimizer, but not of those that it holds."""
+    optimizer._stand_in_methods = view = _View(optimizer, is_portable=False)
+    try:
+        yield view
+    finally:
+        del optimizer._stand_in_methods
+
+
+def is_on_top(holder: Any, member: Any) -> bool:
+    """Whether the entries at the top of the holder's state dict are those of ``member``."""
+    with _viewed(holder) as (state_dict, _):
+        state = member._stand_in_methods.state
+        return isinstance(state_dict, Mapping) and state_dict.get("state", ()) is state
 
 
 def may_add(optimizer: Any) -> bool:

@@ -23,7 +23,7 @@ class Checkpointable:
     def state_dict(self) -> dict[str, Any]:
         optimizer = unwrap(self)
         run_save_pre_hooks(optimizer)
-        state_dict = get_state(optimizer)
+        state_dict = get_state(holders.state_owner(optimizer))
         return _apply_hooks("_optimizer_state_dict_post_hooks", optimizer, state_dict)
 
     @torch.compiler.disable
@@ -31,7 +31,7 @@ class Checkpointable:
         # `move_to_device` is bitsandbytes' argument. State always ends up where it is allocated.
         optimizer = unwrap(self)
         state_dict = _apply_hooks("_optimizer_load_state_dict_pre_hooks", optimizer, state_dict)
-        set_state(optimizer, state_dict)
+        set_state(holders.state_owner(optimizer), state_dict)
         run_load_post_hooks(optimizer)
 
 

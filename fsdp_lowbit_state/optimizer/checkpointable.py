@@ -43,7 +43,10 @@ def protect(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     upstream.OPTIMIZERS.require()
     if not (isinstance(optimizer, Optimizer) or places.is_optimizer(optimizer)):
         name = type(optimizer).__name__
-        raise UnsupportedOptimizerError(f"Expected a torch.optim.Optimizer, but got a {name}.")
+        raise UnsupportedOptimizerError(
+            f"Expected a torch.optim.Optimizer, but got a {name}. A wrapper of another class must "
+            "itself have param_groups, step and state_dict."
+        )
     members = holders.members(optimizer)
     for member in members:
         _check_state(member)

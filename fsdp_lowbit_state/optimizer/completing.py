@@ -13,7 +13,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.further import bundles, holders
+from fsdp_lowbit_state.further import bundles, holders, places
 from fsdp_lowbit_state.optimizer import additions, attach, restoring
 from fsdp_lowbit_state.schema import state_dicts
 from fsdp_lowbit_state.schema.state_dicts import HELD
@@ -54,14 +54,20 @@ def load_state_dict(optimizer: Any, own_method: Callable[[Any], None], state_dic
     if state_dict or not held:
         not_held = (x for index, x in enumerate(members[:-1]) if str(index) not in held)
         inner = [member for member in not_held if not holders.held_by(member)]
-        if inner and not attach.has_own_methods(optimizer):
+        owner = holders.state_owner(optimizer)
+        if any(x is not owner for x in inner) and not attach.has_own_methods(optimizer):
             raise InvalidStateError(
                 f"The state dict lacks the state of the optimizers inside {name}, which would "
                 "silently start afresh. Was it saved without this package? Then load only the "
                 "weights of that checkpoint."
             )
         with attach.noting_calls() as reached:
-            own_method(state_dict)
+            if _must_hide_entries(optimizer, state_dict):
+                attach.set_state(owner, state_dict)
+                with additions.viewing(owner) as view:
+                    own_method({**state_dict, **view.state_dict()})
+            else:
+                own_method(state_dict)
         # ZeroRedundancyOptimizer copies the saved entries straight into its inner optimizer.
         for member in (member for member in inner if id(member) not in reached):
             attach.set_state(member, Optimizer.state_dict(member))
@@ -96,9 +102,19 @@ def _may_hide_bundles(optimizer: Any) -> bool:
     return is_alone and not attach.is_portable(optimizer)
 
 
+def _must_hide_entries(holder: Any, state_dict: Any) -> bool:
+    """Whether a holder's own method would find other fields in the entries than it has live."""
+    if not holders.held_by(holder) or holders.is_zero(holder) or additions.is_viewed(holder):
+        return False
+    owner = holders.state_owner(holder)
+    is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
+    is_changed = _has_bundles(state_dict) or (is_usual and attach.is_portable(owner))
+    return is_changed and attach.has_own_methods(holder) and additions.is_on_top(holder, owner)
+
+
 def _has_bundles(state_dict: Any) -> bool:
     is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
     entries = (
         (x for x in state_dict["state"].values() if isinstance(x, Mapping)) if is_usual else ()
     )
-    return any(bundles.parse_key(key) for entry in entries for key in entry)
+    return any(bundles.parse_key(key) or places.is_elsewhere(key) for x in entries for key in x)

@@ -81,7 +81,10 @@ def load_state_dict(adapter: Adapter, state_dict: Mapping[str, Any]) -> None:
     claimed = set(map(str, state_dicts.listed(groups)))
     extras = {key: value for key, value in state_dict["state"].items() if str(key) not in claimed}
     for key, value in extras.items():
-        if adapter.is_portable and isinstance(value, Mapping) and "step" in value:
+        is_entry = isinstance(value, Mapping) and any(
+            adapter.can_load(str(x)) for x in value if x != "step"
+        )
+        if is_entry and "step" in value:
             raise InvalidStateError(
                 f"The state of parameter {key!r} would be lost, since it is in none of the saved "
                 f"groups. {_RESHARD}"

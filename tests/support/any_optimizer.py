@@ -252,11 +252,15 @@ class Run:
 
 @contextlib.contextmanager
 def cuda_means(device):
-    """Prodigy, Adam-mini, AdaLomo and 8-bit GaLore call CUDA by name, whatever the device."""
+    """Prodigy, Adam-mini, AdaLomo and 8-bit GaLore call CUDA by name, whatever the device.
+
+    optimi picks Triton wherever that is installed.
+    """
     with (
         mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor.to(device)),
         mock.patch.object(torch.cuda, "synchronize"),
         mock.patch.object(adam_mini.adam_mini, "device", device),
+        mock.patch("optimi.stableadamw._default_to_triton", return_value=False),
     ):
         yield
 

@@ -78,6 +78,8 @@ class _Template:
             self._complete_entry(name, matches.get(name), items)
         if matches:  # otherwise the load is left to fail on a missing key
             self._drop_unsaved_entries(set(matches.values()))
+        else:
+            self._drop_bundles()
         if (restoring.SHARD_MARKS,) not in saved:
             self._node.pop(restoring.SHARD_MARKS, None)
         return True
@@ -146,6 +148,7 @@ class _Template:
         place = int(name) if self._is_numbered else name
         # A copy, since torch's state dict shares each entry with the live state.
         entry = {k: x for k, x in self._node["state"].get(place, {}).items() if is_kept(k, x)}
+        entry |= {} if has_bundle else maker.live_containers(param, items)
         lacking = {path: item for path, item in items.items() if path[0] not in entry}
         self._node["state"][place] = entry | maker.make(key, param, lacking)
         if self._is_numbered:
@@ -185,6 +188,18 @@ class _Template:
             matches = self._index.match(map(str, state))
             for key in [key for key in state if matches.get(str(key)) in unsaved]:
                 del state[key]
+
+    def _drop_bundles(self) -> None:
+        """A checkpoint from without this package has none, and it may have no entries either."""
+        if self._is_flat:
+            for name, entry in self._flat_entries.items():
+                for field in filter(bundles.parse_key, entry):
+                    del self._node[f"state.{name}.{field}"]
+            return
+        for name, entry in self._node["state"].items():
+            if isinstance(entry, Mapping):
+                kept = {key: x for key, x in entry.items() if not bundles.parse_key(key)}
+                self._node["state"][name] = kept
 
     def _complete_other(self, name: str, items: placeholders.Items, is_in_model: bool) -> None:
         """Deal with a key of the saved state that is not one of our optimizers' parameters."""

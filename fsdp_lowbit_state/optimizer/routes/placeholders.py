@@ -68,6 +68,26 @@ class EntryMaker:
             upstream.set_element(entry, path, value)
         return entry
 
+    def live_containers(self, param: Tensor, items: Items) -> dict[str, Any]:
+        """The live lists and dicts that have just the saved tensors' paths and shapes.
+
+        They know what DCP does not record: the types of the keys, and the tensors' strides.
+        """
+        if self._origin.is_full or self._is_portable or bundles.is_flat_shard(param):
+            return {}
+        found = {}
+        for field, value in self._origin.optimizer.state.get(param, {}).items():
+            if type(value) in (dict, list):
+                saved = {
+                    tuple(map(str, path[1:])): getattr(item, "size", None)
+                    for path, item in items.items()
+                    if path[0] == field
+                }
+                pairs = value.items() if isinstance(value, dict) else enumerate(value)
+                if saved == {(str(key),): getattr(x, "shape", None) for key, x in pairs}:
+                    found[field] = value.copy()
+        return found
+
     @functools.cached_property
     def _units(self) -> dict[str, Any]:
         model = self._origin.model
