@@ -41,11 +41,12 @@ def make_fsdp_checkpointable(optimizer: OptimizerT, *, packed: bool = False) -> 
 def protect(optimizer: OptimizerT, *, packed: bool = False) -> OptimizerT:
     """Check everything, and only then change the optimizer and patch the libraries."""
     upstream.OPTIMIZERS.require()
-    if not (isinstance(optimizer, Optimizer) or places.is_optimizer(optimizer)):
+    has_groups = isinstance(optimizer, Optimizer) and hasattr(optimizer, "param_groups")
+    if not (has_groups or places.is_optimizer(optimizer)):
         name = type(optimizer).__name__
         raise UnsupportedOptimizerError(
-            f"Expected a torch.optim.Optimizer, but got a {name}. A wrapper of another class must "
-            "itself have param_groups, step and state_dict."
+            f"Expected a torch.optim.Optimizer, but got a {name}. A wrapper must itself "
+            "have param_groups, step and state_dict."
         )
     members = holders.members(optimizer)
     for member in members:

@@ -184,3 +184,9 @@ def test_a_running_generator_is_refused_by_the_first_step():
     optimizer = make_fsdp_checkpointable(Scaled(nn.Linear(2, 2).parameters()))
     with pytest.raises(UnsupportedOptimizerError, match="running generator"):
         optimizer.step()
+
+
+def test_a_wrapper_without_groups_is_told_what_it_lacks():
+    inner = torch.optim.SGD(nn.Linear(2, 2).parameters())
+    with pytest.raises(UnsupportedOptimizerError, match="must itself have param_groups"):
+        make_fsdp_checkpointable(pytorch_optimizer.SafeFP16Optimizer(inner))
