@@ -152,13 +152,12 @@ class Loader:
         is_matched = numpy.unpackbits(numpy.bitwise_or.reduce([plan.matched for plan in plans]))
         loads_weights = any(plan.loads_weights for plan in plans)
         loads_state = any(plan.loads_state for plan in plans)
-        select = self._checkpoint.select_first_element
         changes = Changes.union(plan.changes for plan in plans)
         changes.unexpected |= {
             (section, name)
             for (section, name), matched in zip(self._keys, is_matched, strict=False)
             if not matched and (loads_weights if section == MODEL else loads_state)
-            if section == MODEL or reader.leading_record(select(section, name))
+            if section == MODEL or self._checkpoint.has_state(section, name)
         }
         if changes and self._options.strict:
             raise changes.strict_error()

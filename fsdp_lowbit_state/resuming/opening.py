@@ -13,6 +13,7 @@ from fsdp_lowbit_state.formats.source import Source
 from fsdp_lowbit_state.packed import catalog
 from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.packed.format.reader import Checkpoint
+from fsdp_lowbit_state.resuming import guessing
 from fsdp_lowbit_state.resuming.joining import JoinedCheckpoint
 from fsdp_lowbit_state.resuming.presenting import SourceCheckpoint
 from fsdp_lowbit_state.schema import algorithms, rules, state_dicts
@@ -47,6 +48,7 @@ def open_any(path: PathLike, needs_state: bool) -> Checkpoint:
     else:
         source = newest.open_checkpoint(found, needs_optimizer=needs_state)
     frameworks.use_adapter_file(source)
+    guessing.revise_shapes(source)
     _choose_weights(source)
     packed = models or _packed_parts(found, "optimizer")
     if packed or not needs_state:
@@ -81,6 +83,7 @@ def _choose_weights(source: Source) -> None:
     That may be a bare state dict, or a model under a key of the user's own.
     """
     trained = {x.shape for own in source.optimizers for x in own.parameters.values() if x.moments}
+    trained.discard(None)
     found = [
         key
         for key, model in source.models.items()

@@ -52,6 +52,7 @@ class _Outline(packed_writer.Plan):
         self.records: dict[tuple[str, str], _Record] = {}
         self.objects: dict[str, Any] = {}
         self.further: dict[str, StoredFurther] = {}
+        self.shapeless: dict[tuple[str, str], dict[str, SavedTensor]] = {}  # with their tensors
 
     def add_state(
         self, section: str, name: str, shape: Any, parameter: Parameter, scalars: Any
@@ -76,6 +77,8 @@ class _Outline(packed_writer.Plan):
         self.further[manifest.full_name(section, name)] = StoredFurther(
             by_kind, rest, is_packed=False
         )
+        if parameter.shape is None and (parameter.moments or scalars or by_kind):
+            self.shapeless[section, name] = parameter.moments
 
     def add(self, section: str, name: str, shape: Any, fields: Any, scalars: Any) -> None:
         group = None if section == manifest.MODEL else len(self.manifest.groups) - 1
@@ -106,16 +109,20 @@ class SourceCheckpoint(reader.Checkpoint):
         for index, optimizer in enumerate(optimizers):
             outline.add_optimizer(index, optimizer)
         self._additions: dict[str, list[Any]] = {}
+        self._beside: dict[str, dict[trees.Key, str]] = {}
         for key, value in source.others.items():
             outline.add_object("extra/" + trees.dotted(key), value)
             for index, own in enumerate(optimizers):
                 path = key[len(own.key) :]
                 if key[: len(own.key)] == own.key and path[:1] != (restoring.SHARD_MARKS,):
                     self._additions.setdefault(additions_name(index), []).append((path, value))
+                if own.key and key and key[:-1] == own.key[:-1] and trees.is_writable(value):
+                    beside = self._beside.setdefault(additions_name(index), {})
+                    beside[key[-1:]] = "extra/" + trees.dotted(key)
 
         self.manifest = saved = outline.manifest
         self._tensors, self._objects = outline.records, outline.objects
-        self._further = outline.further
+        self._further, self._shapeless = outline.further, outline.shapeless
         saved.world_size = source.world_size or 1
         saved.topology, saved.versions = source.topology, source.versions
         saved.committed_ns = max((x.modified_ns for x in source.file_statuses()), default=0)
@@ -127,12 +134,33 @@ class SourceCheckpoint(reader.Checkpoint):
         stored = reader.StoredBox(layout.whole(shape), self._tensors[section, name], 0)
         return _Selection(section, name, shape, box, [stored] if layout.numel(box) else [])
 
+    def has_state(self, section: str, name: str) -> bool:
+        record, rest = self._tensors[section, name], self.further(manifest.full_name(section, name))
+        return bool(record.fields or record.scalars or rest.fields or rest.bundles)
+
+    def lacks_shape(self, section: str, name: str) -> bool:
+        return (section, name) in self._shapeless
+
+    def assume_shape(self, section: str, name: str, shape: layout.Shape) -> None:
+        """The tensors of this shape become moments, which can be resharded."""
+        tensors, key = self._shapeless.pop((section, name)), manifest.full_name(section, name)
+        moments = {field: x for field, x in tensors.items() if x.shape == shape}
+        rest = {k: x for k, x in (tensors | self._further[key].fields).items() if k not in moments}
+        self._further[key] = self._further[key]._replace(fields=rest)
+        infos, scalars = self.manifest.sections[section], self._tensors[section, name].scalars
+        infos[name] = infos[name]._replace(shape=shape)
+        numel = layout.numel(layout.whole(shape))
+        self._tensors[section, name] = _Record(section, name, numel, moments, scalars)
+
     def further(self, name: str, rank: int = 0, shard: str | None = None) -> StoredFurther:
         return self._further.get(name, StoredFurther({}, {}))
 
     def additions(self, name: str) -> list[tuple[tuple[Any, ...], Any]]:
         found = self._additions.get(name, ())
         return [(path, trees.load_tensors(x)) for path, x in found if trees.is_writable(x)]
+
+    def keys_beside(self, name: str) -> dict[tuple[Any, ...], str]:
+        return self._beside.get(name, {})
 
     def has_object(self, key: str, rank: int) -> bool:
         return key in self._objects

@@ -50,6 +50,11 @@ def is_group(group: Container[str]) -> bool:
     return MASTER_BYTES in group
 
 
+def is_imitation(group: Container[str]) -> bool:
+    """pytorch_optimizer's FlashAdamW has FlashOptim's fields, but its own spelling of a key."""
+    return "master_byte_width" in group
+
+
 def is_native_field(name: Any) -> bool:
     """Whether a field holds FlashOptim's integers or scales, whatever its dtype claims."""
     return name == ERROR_BITS or str(name).endswith((CODES, SCALES))

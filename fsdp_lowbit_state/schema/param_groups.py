@@ -125,6 +125,8 @@ def from_portable(
             # The scheduler does not exist yet. It had either copied `lr`, or put a float here.
             copied = _number_like(key, value, live.get("lr"))
             updates[key] = copied if float(copied) == float(value) else float(value)
+        elif isinstance(value, Tensor) and isinstance(live.get(key), Tensor):
+            updates[key] = value.to(live[key].device, copy=True)
         else:
             updates[key] = copy.deepcopy(value)
     return updates

@@ -69,7 +69,8 @@ def _unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     for group in state_dict["param_groups"]:
         params = group.pop("params")
         text = repr(trees.load_tensors(group, lambda tensor: tensor.load().tolist()))
-        groups.setdefault(text, trees.load_numbers(group) | {"params": []})["params"] += params
+        first = groups.setdefault(text, optimizer_state.load_group(group) | {"params": []})
+        first["params"] += params
     return state_dict | {"param_groups": list(groups.values())}
 
 

@@ -10,8 +10,14 @@ from fsdp_lowbit_state.formats.parsing import flashoptim
 from fsdp_lowbit_state.formats.parsing.torch_archive import LoneShard
 from fsdp_lowbit_state.formats.source import Parameter, SavedOptimizer, Source
 from fsdp_lowbit_state.further import bundles
+from fsdp_lowbit_state.packed.format import strides
 from fsdp_lowbit_state.schema import algorithms, native, param_groups, rules, state_dicts
-from fsdp_lowbit_state.schema.flashoptim import SAVE_AGAIN, UnknownShardsError, is_native_field
+from fsdp_lowbit_state.schema.flashoptim import (
+    SAVE_AGAIN,
+    UnknownShardsError,
+    is_imitation,
+    is_native_field,
+)
 from fsdp_lowbit_state.tensors import layout
 from fsdp_lowbit_state.tensors.saved_tensor import Piece, SavedTensor
 
@@ -35,9 +41,17 @@ def is_entry(entry: Any) -> bool:
     return isinstance(entry, dict) and ("exp_avg" in entry or native.is_bnb_state(entry))
 
 
+def load_group(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The standard settings become numbers. Other tensors may be state that is updated in place."""
+    return {
+        key: trees.load_numbers(x) if key in param_groups.STANDARD_KEYS else trees.load_tensors(x)
+        for key, x in dict(group).items()
+    }
+
+
 def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> SavedOptimizer:
     state = trees.with_string_keys(state_dict.get("state", {}))  # DCP turns numbers into strings
-    groups = [trees.load_numbers(dict(group)) for group in state_dict.get("param_groups", ())]
+    groups = [load_group(group) for group in state_dict.get("param_groups", ())]
     # `param_names` is unusable if names repeat, as when each group names only its own submodule.
     listed, param_names = (state_dicts.listed(groups, k) for k in ("params", "param_names"))
     use_names = len({*param_names}) == len({*listed}) and not all(type(x) is str for x in listed)
@@ -65,7 +79,7 @@ def read(source: Source, key: trees.Key, state_dict: Mapping[str, Any]) -> Saved
     entries = (x.moments | x.scalars for x in optimizer.parameters.values())
     fields = {field for entry in entries for field, value in entry.items() if value is not None}
     optimizer.algorithm = optimizer.algorithm or algorithms.of_state(fields, groups)
-    if has_further_fields(optimizer):
+    if has_further_fields(optimizer) or _has_nested_tensors(optimizer):
         optimizer.algorithm = None
     for parameter in optimizer.parameters.values() if optimizer.algorithm else ():
         parameter.scalars = {k: v for k, v in parameter.scalars.items() if v is not None}
@@ -81,6 +95,12 @@ def has_further_fields(optimizer: SavedOptimizer) -> bool:
     """Whether a bundle describes any field. The rules of an algorithm then need not hold."""
     keys = (key for parameter in optimizer.parameters.values() for key in parameter.bundles)
     return not all(key.startswith(bundles.OF_OPTIMIZER) for key in keys)
+
+
+def _has_nested_tensors(optimizer: SavedOptimizer) -> bool:
+    """AggMo has a dict of tensors under the name of SGD's moment. No known algorithm has any."""
+    values = (x for parameter in optimizer.parameters.values() for x in parameter.scalars.values())
+    return any(torch.is_tensor(x) for value in values for _, x in trees.children(value))
 
 
 def _add_parameter(
@@ -116,7 +136,7 @@ def _add_parameter(
             what = f"bitsandbytes' state is incomplete: {error}"
             source.problems.append(rules.Problem(what, rules.EARLIER, (name,)))
             return
-    if any(map(is_native_field, fields)):
+    if any(map(is_native_field, fields)) and not is_imitation(group):
         optimizer.library = "FlashOptim"
         try:
             fields = flashoptim.moments(fields, group, shard_counts)
@@ -128,7 +148,7 @@ def _add_parameter(
         if isinstance(value, SavedTensor) and (value.shape or field in algorithms.MOMENTS):
             parameter.moments[field] = value
         elif trees.is_writable(value):
-            parameter.scalars[field] = trees.load_tensors(value)
+            parameter.scalars[field] = trees.load_tensors(value, strides.load)
         else:
             source.conversion_blocker = _OBJECTS.about(name)
 

@@ -65,13 +65,25 @@ class ParamGroup(NamedTuple):
         items = self.settings.items()
         return {k: x.item() if torch.is_tensor(x) and x.numel() == 1 else x for k, x in items}
 
-    def matches(self, algorithm: algorithms.Algorithm, live: dict[str, Any]) -> bool:
-        """Whether an optimizer with ``algorithm`` and the group ``live`` can load this group."""
+    def matches(
+        self,
+        algorithm: algorithms.Algorithm,
+        live: dict[str, Any],
+        gained: frozenset[str] = frozenset(),
+    ) -> bool:
+        """Whether an optimizer with ``algorithm`` and the group ``live`` can load this group.
+
+        Args:
+            gained: The keys that the optimizer may add to a group while it trains.
+        """
         if self.algorithm == algorithm.name:
             return True
         # Portable settings have `amsgrad`, and lack those that bitsandbytes has only for AdEMAMix.
         incidental = {"amsgrad", *param_groups.ADEMAMIX_SETTINGS} if algorithm.is_known else set()
+        if "foreach" in self.signature and "amsgrad" not in self.signature:
+            incidental.discard("amsgrad")  # all that tells torch's RAdam from its Adam
         different = {*self.signature} ^ {*algorithms.signature(live)}
+        different -= gained - live.keys()
         return bool(self.signature) and different <= incidental
 
 

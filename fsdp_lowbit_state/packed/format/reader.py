@@ -99,6 +99,18 @@ class Checkpoint:
         stored = self._locate(rank, section, name, boxes)
         return [Selection(section, name, shape, part.box, [part]) for part in stored]
 
+    def has_state(self, section: str, name: str) -> bool:
+        """Whether an optimizer had any state for this parameter."""
+        return leading_record(self.select_first_element(section, name)) is not None
+
+    def lacks_shape(self, section: str, name: str) -> bool:
+        """Whether a parameter has state but no known shape. That happens only in other formats."""
+        return False
+
+    def assume_shape(self, section: str, name: str, shape: Shape) -> None:
+        """Give a shape to a parameter that lacks one, once it has been matched."""
+        raise NotImplementedError
+
     def has_object(self, key: str, rank: int) -> bool:
         return any(key in file.arrays for file in self.files(rank, key))
 
@@ -121,6 +133,10 @@ class Checkpoint:
     def additions(self, name: str) -> list[tuple[tuple[Any, ...], Any]]:
         """The additions to a state dict that are not in a bundle. Only other formats have any."""
         return []
+
+    def keys_beside(self, name: str) -> dict[tuple[Any, ...], str]:
+        """The keys of the objects beside the state dict that `additions` reads, by their paths."""
+        return {}
 
     def file_with(self, key: str, rank: int | None = None) -> DataFile:
         for file in self.files(self.manifest.objects[key] if rank is None else rank, key):

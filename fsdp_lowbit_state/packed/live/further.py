@@ -1,6 +1,6 @@
 """Saves and loads the optimizers' further state. See Note [Bundles] in the package `further`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.further import bundles, fields, holders
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.optimizer import additions, attach
-from fsdp_lowbit_state.packed.format import reader, records, stored_bundles
+from fsdp_lowbit_state.packed.format import reader, records, stored_bundles, strides
 from fsdp_lowbit_state.packed.format.manifest import full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint
 from fsdp_lowbit_state.packed.live.optimizers import OptimizerShard
@@ -89,7 +89,7 @@ class FurtherPlan:
     """The further state that this rank loads. It is checked before anything is changed.
 
     Attributes:
-        bundled: The section and the saved name of each entry that a bundle is loaded for.
+        bundled: The section and the saved name of each entry with more than moments and scalars.
     """
 
     def __init__(
@@ -110,6 +110,7 @@ class FurtherPlan:
         for name, optimizer in _additions_names(optimizers, adapters):
             with (adapter := attach.adapter_of(optimizer)).further.loading():
                 found = additions.values_in(optimizer, self._of_optimizer(name, adapter))
+            found += _beside_inner(checkpoint, name, optimizer)
             self._additions.append((optimizer, found + checkpoint.additions(name)))
 
     def _of_optimizer(self, name: str, adapter: Adapter) -> list[Bundle]:
@@ -144,6 +145,8 @@ class FurtherPlan:
         if not (entry or any(part.fields or part.bundles for part in parts)):
             self._entries[adapter, slot.index] = fields.Saved({})
             return
+        if record and own_shard == bundles.WHOLE and not any(part.bundles for part in parts):
+            entry |= _strided_moments(record, entry, slot.param)
 
         saved, *_ = [fields.choose(slot.param, entry | x.fields, x.bundles) for x in parts]
         saved = saved._replace(is_packed=parts[0].is_packed)
@@ -154,7 +157,7 @@ class FurtherPlan:
             self._require_equal_scalars(item, names)
         adapter.further.check(slot.param, slot.group, _with_tensors(saved, _meta))
         self._entries[adapter, slot.index] = saved
-        self.bundled.update((section, name) for name in names if saved.bundles)
+        self.bundled.update((section, name) for name in names if saved.bundles or parts[0].fields)
 
     def _require_equal_scalars(self, item: OptimizerShard, names: Sequence[str]) -> None:
         """On another layout, a shard gets the scalars of any shard that it overlaps."""
@@ -185,9 +188,7 @@ class FurtherPlan:
             if adapter.further.live.fields(slot.param, slot.group).get("step"):
                 adapter.further.live.clear(slot.param, slot.group)
             return moments
-        values = adapter.further.restore(
-            slot.param, slot.group, _with_tensors(saved, SavedTensor.load)
-        )
+        values = adapter.further.restore(slot.param, slot.group, _with_tensors(saved, strides.load))
         empty = (name for name, value in saved.fields.items() if getattr(value, "is_meta", False))
         return moments | {name: PlainMoment(sharding.local(values[name])) for name in empty}
 
@@ -207,6 +208,26 @@ class FurtherPlan:
 def own_part(adapter: Adapter, values: Mapping[str, Any]) -> dict[str, Any]:
     """The scalars or the moments of a record that the adapter describes."""
     return {key: value for key, value in values.items() if adapter.can_load(key)}
+
+
+def _strided_moments(
+    record: records.StoredRecord, names: Container[str], param: Tensor
+) -> dict[str, Any]:
+    """Another format's moments that are loaded whole, since a fill would lose their strides."""
+    found = {name: x for name, x in record.fields.items() if name in names}
+    return {k: x for k, x in found.items() if strides.is_strided(x) and x.shape == param.shape}
+
+
+def _beside_inner(checkpoint: Checkpoint, name: str, optimizer: Any) -> additions.Additions:
+    """A wrapper's own method may put its state beside its inner optimizer's state dict."""
+    keys = checkpoint.keys_beside(name)
+    is_wrapper = keys and holders.held_by(optimizer) and additions.may_add(optimizer)
+    if not is_wrapper or additions.keeps_structure(optimizer):
+        return []
+    # One known key shows that the dict is the wrapper's. What is still empty is not found.
+    if not any(path in keys for path, _ in additions.find(optimizer)):
+        return []
+    return [(path, checkpoint.object(key)) for path, key in keys.items()]
 
 
 def _factors(scalars: Mapping[str, Any]) -> list[str]:

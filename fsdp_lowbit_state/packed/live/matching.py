@@ -1,6 +1,6 @@
 """Matches what this rank holds to a checkpoint's pieces, before anything is changed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import further, naming, optimizers, ordering, shards
+from fsdp_lowbit_state.packed.live import further, gained_keys, naming, optimizers, ordering, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.live.changes import Changes, Key, Options
 from fsdp_lowbit_state.packed.live.quantized import checks
@@ -75,9 +75,10 @@ class LoadPlan:
         self.weights = self._match_weights()
         items = list(optimizers.optimizer_shards(adapters, args.inventory))
         self._match_twins()
-        by_order = ordering.OrderMatcher(self._saved, args, self._names, self.changes)
+        by_order = ordering.OrderMatcher(checkpoint, args, self._names, self.changes)
         for index, adapter in enumerate(adapters):
             by_order.match(index, [x for x in items if x.adapter is adapter], options.strict)
+        self._assume_shapes(items, of_model)
         self.further = further.FurtherPlan(checkpoint, args.optimizers, adapters, args.rank)
         self.states = [(item, *self._match_state(item)) for item in items]
         self.settings = self._match_settings(adapters, items)
@@ -96,6 +97,19 @@ class LoadPlan:
         own_records = self._checkpoint.records(self._args.rank, "this rank's versions")
         saved = {key for key, record in own_records.items() if record.boxes and key[0] in sections}
         return saved - self.matched
+
+    def _assume_shapes(
+        self, items: Sequence[optimizers.OptimizerShard], weight_of: Mapping[str, str]
+    ) -> None:
+        """State that tells no shape gets that of the saved weight, or else of the live one."""
+        weights = self._saved.sections.get(MODEL, {})
+        for section, _, _, shard in items:
+            for segment in shard.segments:
+                name = self._saved_names.get((section, segment.name))
+                if name and self._checkpoint.lacks_shape(section, name):
+                    weight = weight_of.get(segment.name)
+                    shape = weights[weight].shape if weight else segment.shape
+                    self._checkpoint.assume_shape(section, name, shape)
 
     def _match_weights(self) -> dict[shards.Shard, list[Selection]]:
         args, requested, found = self._args, set(self._args.weights), {}
@@ -209,7 +223,7 @@ class LoadPlan:
             return [], None
         with rules.naming_parameter(first.name, first.shape):
             for group in groups:
-                if not group.matches(adapter.algorithm, slot.group):
+                if not group.matches(adapter.algorithm, slot.group, gained_keys.of(adapter)):
                     raise ValueError(
                         f"the saved state is of another algorithm, {group.algorithm!r}. Build the "
                         "optimizer that saved it, or pass no optimizer to load only the weights."
@@ -261,7 +275,8 @@ class LoadPlan:
                 continue
             place = (adapters.index(adapter), position)
             for group in (group for group in unused if (group.optimizer, group.position) == place):
-                if not own and group.matches(adapter.algorithm, live[adapter, position]):
+                gained = gained_keys.of(adapter)
+                if not own and group.matches(adapter.algorithm, live[adapter, position], gained):
                     own.append(group.settings)
 
         try:

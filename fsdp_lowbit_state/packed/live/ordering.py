@@ -15,6 +15,7 @@ from fsdp_lowbit_state.errors import InvalidStateError
 from fsdp_lowbit_state.optimizer import parameters
 from fsdp_lowbit_state.packed.format import manifest
 from fsdp_lowbit_state.packed.format.manifest import MODEL, NO_SHAPE
+from fsdp_lowbit_state.packed.format.reader import Checkpoint
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.live.changes import Changes
 from fsdp_lowbit_state.packed.live.naming import SavedNames
@@ -45,8 +46,9 @@ class OrderMatcher:
     """Adds the numbered parameters of a checkpoint to ``saved_names``."""
 
     def __init__(
-        self, saved: manifest.Manifest, args: Arguments, saved_names: SavedNames, changes: Changes
+        self, checkpoint: Checkpoint, args: Arguments, saved_names: SavedNames, changes: Changes
     ) -> None:
+        self._checkpoint, saved = checkpoint, checkpoint.manifest
         self._saved, self._args, self._names, self._changes = saved, args, saved_names, changes
         self._weights = saved.sections.get(MODEL, {})
         self._weight_of = {name: x for (kind, name), x in saved_names.of.items() if kind == MODEL}
@@ -64,9 +66,11 @@ class OrderMatcher:
         moved = (old in renamed and old in self._weight_of for old in self._weight_of.values())
         has_positions = not any(moved) and not any(parameters.is_flat(x.slot.param) for x in items)
         live = self._live_entries(items, saved) if has_positions else None
-        weights = self._by_shape(saved) if self._is_in_model_order(items) else None
+        lacks_shapes = any(self._checkpoint.lacks_shape(section, x.name) for x in saved)
+        can_use_shapes = not lacks_shapes and self._is_in_model_order(items)
+        weights = self._by_shape(saved) if can_use_shapes else None
         has_same_groups = live and _group_sizes(live) == _group_sizes(saved)
-        has_state = any(entry.shape != NO_SHAPE for entry in saved)
+        has_state = lacks_shapes or any(entry.shape != NO_SHAPE for entry in saved)
 
         if live and (has_same_groups or not weights):
             found = {ours.name: theirs.name for ours, theirs in zip(live, saved, strict=True)}
