@@ -6,6 +6,7 @@ or nested lists, so its shapes count only if the saved weights bear them out.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from fsdp_lowbit_state.formats import trees
 from fsdp_lowbit_state.formats.parsing.optimizer_state import has_further_fields
@@ -29,8 +30,8 @@ def revise_shapes(source: Source) -> None:
         fitting = (
             x for x in _candidates(entries, bool(weights)) if not weights or Counter(x) <= weights
         )
-        shapes: Sequence[Shape | None] = next(fitting, None) or [None] * len(guessed)
-        for parameter, shape in zip(guessed, shapes, strict=True):
+        shapes = next(fitting, [])
+        for parameter, shape in zip_longest(guessed, shapes):
             parameter.shape = shape
 
 
