@@ -6,6 +6,8 @@
 from pathlib import Path
 
 import pytest
+import pytorch_optimizer
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -74,3 +76,18 @@ def read(ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_opens(ranks):
     run_ranks(ranks, read, ranks, fresh=True)
+
+
+def test_state_under_the_name_of_sam_loads_into_its_base_optimizer():
+    """Release 0.4.0 wrote the folder after three steps, and did not look inside SAM."""
+    layers = [nn.Linear(8, 12), nn.Linear(12, 12), nn.Linear(12, 12, bias=False)]
+    model = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+    optimizer = pytorch_optimizer.SAM(model.parameters(), torch.optim.AdamW)
+    load(folder := Path(__file__).parent / "version_1_sam", model, optimizer)
+    stored = safetensors.torch.load_file(next(folder.glob("*.safetensors"))).values()
+    for param in model.parameters():
+        live = optimizer.base_optimizer.state[param]
+        assert live["step"] == 3
+        for moment in (live["exp_avg"], live["exp_avg_sq"]):
+            assert moment.any()
+            assert any(torch.equal(moment.flatten(), x.flatten().float()) for x in stored)

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.further import counters
+from fsdp_lowbit_state.further import counters, holders
 from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
@@ -80,6 +80,7 @@ class LoadPlan:
             by_order.match(index, [x for x in items if x.adapter is adapter], options.strict)
         self._assume_shapes(items, of_model)
         self.further = further.FurtherPlan(checkpoint, args.optimizers, adapters, args.rank)
+        self._sharing = {x: _names_sharing_state(x, args.optimizers) for x in adapters}
         self.states = [(item, *self._match_state(item)) for item in items]
         self.settings = self._match_settings(adapters, items)
         self.objects: dict[str, dict[str, Any]] = {kind: {} for kind in args.objects}
@@ -222,7 +223,7 @@ class LoadPlan:
         if self._drop_state_of_another_shape(item, saved_names):
             return [], None
         with rules.naming_parameter(first.name, first.shape):
-            for group in groups:
+            for group in (x for x in groups if x.algorithm not in self._sharing[adapter]):
                 if not group.matches(adapter.algorithm, slot.group, gained_keys.of(adapter)):
                     raise ValueError(
                         f"the saved state is of another algorithm, {group.algorithm!r}. Build the "
@@ -327,3 +328,10 @@ class LoadPlan:
                 group = self._own_groups.get((group.optimizer, group.position), group)
             groups.append(group)
         return groups
+
+
+def _names_sharing_state(adapter: Adapter, optimizers: Sequence[Any]) -> set[str]:
+    """Format versions 1 and 2 name the algorithm of a base optimizer after a holder such as SAM."""
+    members = (x for optimizer in optimizers for x in holders.members(optimizer))
+    others = (x for x in members if x is not adapter.optimizer)
+    return {type(x).__name__ for x in others if holders.state_owner(x) is adapter.optimizer}
