@@ -25,6 +25,7 @@ OF_OPTIMIZER = (COMMON, ADDITIONS)
 WHOLE = "whole"  # the shard of a parameter that is not sharded
 ANY = "any"  # stands for every shard, in a bundle that has no values of its own
 TREE = "tree"
+OTHER_KEYS = "state:"  # names the keys of `optimizer.state` that are not parameters
 _KEY = re.compile(rf"({FIELDS}|{DIFFERING}|{COMMON}|{ADDITIONS})@(.+)#({TREE}|\d+)")
 
 
@@ -178,12 +179,24 @@ class _Merger:
             if first.get("is_whole") and self._shard != WHOLE:
                 raise unshardable_error(name)
             return first
+        if name == OTHER_KEYS and "dict" in first:
+            return first | {"dict": self._other_keys([node["dict"] for node in nodes])}
         return {key: self.merge(name, [node[key] for node in nodes]) for key in first}
+
+    def _other_keys(self, versions: Sequence[Any]) -> list[Any]:
+        """Merge each item under a name of its own, so that a refusal names its key."""
+        by_key = [{repr(item[0]): item for item in items} for items in versions]
+        keys = {text: item[0] for own in by_key for text, item in own.items()}
+        return [
+            self.merge(f"{OTHER_KEYS}{key}", [own.get(text, ()) for own in by_key])
+            for text, key in keys.items()
+        ]
 
     def _tensor(self, name: str, nodes: Sequence[Any]) -> Any:
         """A single shard cannot show whether a tensor with dimensions depends on the shard."""
         first, *others = self._saved(nodes)
-        if (first.shape and not others) or not all(map(first.equals, others)):
+        is_number = not first.shape or (first.numel == 1 and self._versions[0].shape is None)
+        if not (is_number or others) or not all(map(first.equals, others)):
             raise unshardable_error(name)
         return nodes[0] | {"tensor": self._add(first)}
 

@@ -1,6 +1,6 @@
 """Saves and restores the further state that belongs to no single parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -61,8 +61,8 @@ def export(
             is_setting = key not in param_groups.MEMBERS and not param_groups.is_table(value)
             if _is_special(scope, key, value) or (is_setting and not has_groups):
                 values[f"group {index}:{key}"] = value
-    if scope.owners and not is_packed and bundles.shard_of_all(scope.params) != bundles.WHOLE:
-        values |= _counters(scope)
+    if not is_packed and may_differ_by_rank(scope):
+        values |= by_group(scope, scope.groups, counters.own_counters(scope))
     if schedulers := live.hidden_schedulers():
         values["schedulers:"] = schedulers
     encoder = encoding.Encoder(scope, None, keeps_handles=True)
@@ -79,12 +79,33 @@ def export(
     return bundle_of(scope, nodes, encoder.tensors)
 
 
-def _counters(scope: Scope) -> dict[str, list[Any]]:
-    """Each counter's value in each group. They may differ by rank, and DCP keeps just one."""
-    merged = {key: value for group in scope.groups for key, value in group.items()}
-    found = counters.only_counters(scope.optimizer, merged, merged)
-    keys = sorted(key for key, value in found.items() if type(value) in (int, float))
-    return {f"counter:{key}": [group.get(key) for group in scope.groups] for key in keys}
+def may_differ_by_rank(scope: Scope) -> bool:
+    """Whether code that we do not know runs on shards. DCP keeps just one rank's plain values."""
+    return bool(scope.owners) and bundles.shard_of_all(scope.params) != bundles.WHOLE
+
+
+def by_group(
+    scope: Scope, groups: Sequence[Mapping[str, Any]], keys: Iterable[str]
+) -> dict[str, list[Any]]:
+    """Each key's value in each group, under its name in a bundle. Special values have their own."""
+    return {
+        f"counter:{key}": [
+            None if _is_special(scope, key, x.get(key)) else x.get(key) for x in groups
+        ]
+        for key in sorted(keys)
+    }
+
+
+def extended(scope: Scope, bundle: Bundle | None, values: Mapping[str, Any]) -> Bundle | None:
+    """A bundle of `export` with more values in it."""
+    encoder, nodes = encoding.Encoder(scope, None), dict(bundle.nodes if bundle else {})
+    encoder.tensors += bundle.tensors if bundle else ()
+    for name, value in values.items():
+        try:
+            nodes[name] = encoder.encode(value)
+        except ValueError as error:
+            raise ValueError(f"its {name!r} {error}") from None
+    return bundle_of(scope, nodes, encoder.tensors)
 
 
 def bundle_of(scope: Scope, nodes: dict[str, Any], tensors: Sequence[Tensor]) -> Bundle | None:
@@ -112,12 +133,21 @@ def restore(scope: Scope, live: places.Places, bundle: Bundle, is_trial: bool = 
             )
         if is_trial or value is decoding.ABSENT:
             continue
-        if place == "counter":  # other groups keep the saved groups' values, which they have by now
-            for group, own in zip(scope.groups, value, strict=False):
-                group |= {key: own} if len(value) == len(scope.groups) and own is not None else {}
+        if place == "counter":
+            _set_in_groups(scope, key, value)
         elif is_setting:
             holder[key] = value
         elif place == "state":
             live.set_other_keys(value)
         else:
             live.set_attribute(key, value)
+
+
+def _set_in_groups(scope: Scope, key: str, values: Sequence[Any]) -> None:
+    """Replace the saved groups' values, which the groups have by now, with this rank's own."""
+    if len(values) != len(scope.groups):
+        return
+    is_used = key in counters.keys_in_code(scope.owners).used
+    for group, value in zip(scope.groups, values, strict=True):
+        if value is not None and (key in group or is_used):  # another optimizer may have saved it
+            group[key] = value

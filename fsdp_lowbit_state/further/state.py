@@ -64,6 +64,10 @@ class FurtherState:
         with self._refusing(""):
             return common.export(self.scope, self.live, is_packed=is_packed, has_groups=has_groups)
 
+    def extend_common(self, bundle: Bundle | None, values: Mapping[str, Any]) -> Bundle | None:
+        with self._refusing(""):
+            return common.extended(self.scope, bundle, values)
+
     def check_common(self, saved: Sequence[Bundle]) -> Bundle | None:
         """Choose this rank's bundle, and raise unless `restore_common` will succeed with it."""
         with self.loading():

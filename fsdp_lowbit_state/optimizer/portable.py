@@ -39,13 +39,7 @@ def state_dict(adapter: Adapter, origin: Any) -> dict[str, Any]:
         if entry := (_export(adapter, slot) if has_moments else {}) | fields:
             state[slot.index] = entry
     if (bundle := further.export_common()) and slot_of:
-        # Of a state dict, torch's routes carry only the entries. Any entry will do.
-        index = next(iter(state), None)
-        if index is None:
-            index = min(slot_of.values(), key=lambda slot: not slot.param.requires_grad).index
-        state[index] = state.get(index, {}) | _detached(
-            adapter, bundles.to_keys(bundles.COMMON, bundle)
-        )
+        put_common(adapter, state, bundle)
     if not (bundle and "state:" in bundle.nodes):
         state |= copy.deepcopy(further.live.other_keys())
 
@@ -57,6 +51,17 @@ def state_dict(adapter: Adapter, origin: Any) -> dict[str, Any]:
         groups.append(settings | {"params": [slot_of[param].index for param in group["params"]]})
     templates.mark(groups, templates.Origin(origin))
     return {"state": state, "param_groups": groups} | restoring.shard_marks(optimizer)
+
+
+def put_common(adapter: Adapter, state: dict[Any, Any], bundle: bundles.Bundle | None) -> None:
+    """Of a state dict, torch's routes carry only the entries. Any entry will do for the bundle."""
+    slot_of = {slot.param: slot for slot in slots(adapter.optimizer)}
+    by_index = {slot.index: slot for slot in slot_of.values()}
+    index = next((key for key in state if key in by_index), None)
+    if index is None:
+        index = min(by_index, key=lambda index: not by_index[index].param.requires_grad)
+    keys = _detached(adapter, bundles.to_keys(bundles.COMMON, bundle))
+    state[index] = state.get(index, {}) | keys
 
 
 def _detached(adapter: Adapter, fields: dict[str, Any]) -> dict[str, Any]:

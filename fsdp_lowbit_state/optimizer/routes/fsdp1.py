@@ -45,7 +45,10 @@ def _gather(original: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     """
     optimizer, model = kwargs["optim"], kwargs["model"]
     is_full = kwargs.get("full_state_dict", True)
-    local = members.with_additions_inside(optimizer, kwargs["optim_state_dict"])
+    local = members.with_common_state_inside(
+        optimizer, kwargs["optim_state_dict"], fsdp1_fields.process_groups(model), only_entries=True
+    )
+    local = members.with_additions_inside(optimizer, local)
     further = fsdp1_fields.Gather(attach.adapter_of(optimizer), model, local["state"])
     own = {slot.param for slot in slots(optimizer)} - further.stateless
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,12 @@ from fsdp_lowbit_state.optimizer.routes import exchange
 from fsdp_lowbit_state.schema import rules
 
 
+def process_groups(model: nn.Module) -> list[dist.ProcessGroup]:
+    """The group over which the model is sharded, and any over which it is replicated."""
+    any_unit = next(iter(upstream.fsdp1_units(model).values())).state
+    return [any_unit.process_group, *filter(None, [getattr(any_unit, "_inter_node_pg", None)])]
+
+
 class Gather:
     """Splits this rank's state into what FSDP1 can gather, and the rest. Collective.
 
@@ -32,11 +38,7 @@ class Gather:
         own = {param: slot for param, slot in own.items() if param in self._names}
         split = {p: adapter.split_saved(state.get(slot.index, {})) for p, slot in own.items()}
 
-        any_unit = next(iter(self._units.values())).state
-        self._groups = [
-            any_unit.process_group,
-            *filter(None, [getattr(any_unit, "_inter_node_pg", None)]),
-        ]
+        self._groups = process_groups(model)
         described = {self._names[p][0]: _describe(rest, p) for p, (_, rest) in split.items()}
         versions = defaultdict(list)
         for of_rank in exchange.from_all_ranks(
@@ -55,7 +57,7 @@ class Gather:
         for name in self._agreed:
             self._moments[self._unit(name)] |= self._own_moments(name)
         self._aside: dict[str, dict[str, Any]] = defaultdict(dict)
-        self.state = {key: x for key, x in state.items() if not isinstance(key, int)}
+        self.state: dict[int, Any] = {}
         self.stateless = set()
         for param, (known, rest) in split.items():
             entry = known | self._set_aside(own[param], rest, bool(known))

@@ -5,23 +5,27 @@ as the optimizer inside it is on a higher level, and its state dict goes under t
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fsdp_lowbit_state.adapters.registry import DEFAULT
+from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.further import bundles, holders
+from fsdp_lowbit_state.further import bundles, common, counters, holders
 from fsdp_lowbit_state.optimizer import (
     additions,
     attach,
     checkpointable,
     completing,
+    portable,
     restoring,
     subclasses,
 )
+from fsdp_lowbit_state.optimizer.routes import exchange
 from fsdp_lowbit_state.schema import state_dicts
 from fsdp_lowbit_state.schema.state_dicts import HELD
 
@@ -122,6 +126,67 @@ def require_all_levels(saved: Iterable[str], count: int) -> None:
         )
 
 
+def with_common_state_inside(
+    optimizer: Any,
+    state_dict: Mapping[str, Any],
+    process_groups: Sequence[dist.ProcessGroup],
+    *,
+    only_entries: bool,
+) -> Mapping[str, Any]:
+    """Add to the common bundle what a route would lose of the state outside the entries.
+
+    Args:
+        process_groups: Those of a mesh, over which to compare the settings. Collective if any.
+        only_entries: Whether the route cannot carry keys of the state that are not parameters.
+    """
+    adapter = attach.adapter_of(optimizer)
+    further, groups = adapter.further, state_dict["param_groups"]
+    values: dict[str, Any] = {}
+    if process_groups and common.may_differ_by_rank(further.scope):
+        # Settings that are equal stay out of the bundle, so that an edit of the groups counts.
+        keys = _differing(groups, counters.used_settings(further.scope), process_groups)
+        values |= common.by_group(further.scope, groups, keys)
+
+    state, listed = dict(state_dict["state"]), set(state_dicts.listed(groups))
+    others = {key: value for key, value in state.items() if key not in listed}
+    if only_entries:
+        state = {key: value for key, value in state.items() if key in listed}
+    else:  # they stay in place too, and whatever a hook has added stays only there
+        own = further.live.other_keys() if common.may_differ_by_rank(further.scope) else {}
+        others = {key: value for key, value in others.items() if key in own}
+    if not (listed and (values or others)):
+        return state_dict
+
+    bundle = _pop_common(state)
+    if others:
+        is_bundled = bundle is not None and bundles.OTHER_KEYS in bundle.nodes
+        values[bundles.OTHER_KEYS] = (further.live.other_keys() if is_bundled else {}) | others
+    portable.put_common(adapter, state, further.extend_common(bundle, values))
+    return {**state_dict, "state": state}
+
+
+def _differing(
+    groups: Sequence[Mapping[str, Any]],
+    keys: Iterable[str],
+    process_groups: Sequence[dist.ProcessGroup],
+) -> set[str]:
+    """The keys whose values are not the same on all ranks. Collective."""
+    values = {key: [group.get(key) for group in groups] for key in keys}
+    own = {k: repr(upstream.tree_map_only(Tensor, Tensor.tolist, x)) for k, x in values.items()}
+    versions = exchange.from_all_ranks(own, process_groups)
+    return {key for key in own if any(version.get(key) != own[key] for version in versions)}
+
+
+def _pop_common(state: dict[Any, Any]) -> bundles.Bundle | None:
+    """Take the common bundle out of this rank's state, with its tensors as they are."""
+    for name, entry in state.items():
+        if keys := _keys_of(bundles.COMMON, entry):
+            state[name] = {key: value for key, value in entry.items() if key not in keys}
+            arrays = {key.rpartition("#")[2]: value for key, value in keys.items()}
+            return bundles.parse(arrays[bundles.TREE], lambda number, _, x=arrays: x[number])
+    return None
+
+
 def with_additions_inside(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Move the keys that hooks and overrides have added into an entry, where torch keeps them."""
     usual = {key: value for key, value in state_dict.items() if key in restoring.USUAL_KEYS}
@@ -139,7 +204,7 @@ def with_additions_outside(optimizer: Any, state_dict: Mapping[str, Any]) -> Map
     """Undo `with_additions_inside`."""
     state, keys = {}, dict[str, Any]()
     for name, entry in state_dict["state"].items():
-        own = _additions_in(entry)
+        own = _keys_of(bundles.ADDITIONS, entry)
         state[name] = {k: x for k, x in entry.items() if k not in own} if own else entry
         keys |= own
     if not keys:
@@ -149,6 +214,6 @@ def with_additions_outside(optimizer: Any, state_dict: Mapping[str, Any]) -> Map
     return {**state_dict, "state": state} | completing.as_keys(found)
 
 
-def _additions_in(entry: Any) -> dict[str, Any]:
+def _keys_of(kind: str, entry: Any) -> dict[str, Any]:
     keys = entry if isinstance(entry, Mapping) else ()
-    return {k: entry[k] for k in keys if (bundles.parse_key(k) or "-")[0] == bundles.ADDITIONS}
+    return {k: entry[k] for k in keys if (bundles.parse_key(k) or "-")[0] == kind}

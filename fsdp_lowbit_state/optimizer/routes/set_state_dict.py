@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from fsdp_lowbit_state.adapters.base import slots
 from fsdp_lowbit_state.compat import upstream
 from fsdp_lowbit_state.compat.patching import instances
-from fsdp_lowbit_state.further import holders
+from fsdp_lowbit_state.further import counters, holders
 from fsdp_lowbit_state.optimizer import attach, by_name, history, parameters, templates
 from fsdp_lowbit_state.optimizer.routes import exchange, full_state, members
 from fsdp_lowbit_state.runtime.collective import failing_together
@@ -64,9 +65,10 @@ def _get_optim_state_dict(
     if not (info.handle_optim and any(map(attach.is_protected, optimizers))):
         return original(model, optimizers, info)
     nested = dataclasses.replace(info, flatten_optimizer_state_dict=False)
+    without_fsdp1 = functools.partial(_get_without_fsdp1, is_flat=info.flatten_optimizer_state_dict)
     levels = []
     for own in members.all_by_level(optimizers):
-        get = original if info.fsdp_modules else _get_without_fsdp1
+        get = original if info.fsdp_modules else without_fsdp1
         state_dict = get(model, tuple(own), nested)
         groups = iter(state_dict.get("param_groups", ()))  # only rank 0 may get a full state dict
         for optimizer in own:
@@ -80,23 +82,35 @@ def _get_optim_state_dict(
 
 
 @torch.no_grad()
-def _get_without_fsdp1(model: nn.Module, optimizers: Sequence[Any], info: Any) -> Any:
+def _get_without_fsdp1(
+    model: nn.Module, optimizers: Sequence[Any], info: Any, is_flat: bool
+) -> Any:
     """torch's own function fails on any key of the state that is not a model's parameter."""
     index = parameters.ParameterIndex.of(model, optimizers)
     joined: dict[str, Any] = {"state": {}, "param_groups": []}
     for optimizer in optimizers:
         upstream.init_optim_state(optimizer)
         own = upstream.state_dict_method(optimizer, "state_dict")()
+        mesh_groups = _mesh_groups(optimizer)
+        if attach.is_protected(optimizer):
+            must_compare = counters.changes_settings(attach.adapter_of(optimizer).further.scope)
+            own = members.with_common_state_inside(
+                optimizer, own, mesh_groups if must_compare else (), only_entries=is_flat
+            )
         own = members.with_additions_inside(optimizer, own)
         name_of = {slot.index: by_name.keys_of(slot.param, index)[0] for slot in slots(optimizer)}
         own = state_dicts.renamed(own, name_of)
-        meshes = [x.param.device_mesh for x in slots(optimizer) if isinstance(x.param, DTensor)]
-        if info.full_state_dict and meshes:
-            mesh = max(meshes, key=lambda mesh: mesh.size())
-            own["state"] = exchange.with_all_bundles(own["state"], mesh.get_all_groups())
+        if info.full_state_dict and mesh_groups:
+            own["state"] = exchange.with_all_bundles(own["state"], mesh_groups)
         joined["state"] |= own["state"]
         joined["param_groups"] += own["param_groups"]
     return upstream.gather_or_offload(joined, info)
+
+
+def _mesh_groups(optimizer: Any) -> list[dist.ProcessGroup]:
+    """This rank's group in each dimension of the largest mesh that a parameter is on."""
+    meshes = [x.param.device_mesh for x in slots(optimizer) if isinstance(x.param, DTensor)]
+    return max(meshes, key=lambda mesh: mesh.size()).get_all_groups() if meshes else []
 
 
 def _flattened(state_dict: dict[str, Any]) -> dict[str, Any]:
