@@ -5,13 +5,14 @@ from unittest import mock
 import pytest
 import pytorch_optimizer
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 
-from fsdp_lowbit_state import InvalidStateError
+from fsdp_lowbit_state import InvalidStateError, load, save
 from fsdp_lowbit_state.tensors.sharding import local
 from support.any_optimizer import TABLE, Row, Run, check_resume
 from support.ranks import run_ranks
@@ -145,3 +146,34 @@ def test_a_plain_state_dict_keeps_other_keys_in_place():
     with with_rows:
         optimizer = Run("MADGRAD", "single").train(2).optimizer
     assert optimizer.state_dict()["state"]["k"].tolist() == [2]
+
+
+def load_packed_elsewhere(folder):
+    with with_rows:
+        saving, loading = Run("DAdaptAdam", "fsdp1").train(3), Run("DAdaptAdam", "ddp", seed=1)
+    save(folder, saving.model, saving.optimizer)
+    with pytest.warns(UserWarning, match="differed between the ranks"):
+        assert load(folder, loading.model, loading.optimizer).from_first_replica
+
+
+def test_a_packed_load_on_another_layout_reports_groups_that_differed(tmp_path):
+    run_ranks(2, load_packed_elsewhere, tmp_path)
+
+
+def resume_with_a_key_of_the_user_s(layout, routes, folder):
+    row = Row(lambda model: torch.optim.AdamW(model.parameters()))
+    for route in routes:
+        with mock.patch.dict(TABLE, AdamW=row):
+            saving, loading = Run("AdamW", layout).train(2), Run("AdamW", layout, seed=1)
+        saving.optimizer.state["tokens"] = 99
+        (folder / route).mkdir(exist_ok=True)
+        ROUTES[route].save(saving, folder / route)
+        dist.barrier()
+        ROUTES[route].load(loading, folder / route)
+        assert loading.optimizer.state["tokens"] == 99, route
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-flat", "fsdp2"])
+def test_the_user_s_keys_beside_portable_state(layout, tmp_path):
+    routes = ["dcp", "dcp-flatten", "broadcast"]
+    run_ranks(2, resume_with_a_key_of_the_user_s, layout, routes, tmp_path)
