@@ -1,17 +1,16 @@
 """Which classes are an optimizer's own, and which of an object's attributes hold its state."""
 
 import collections
-import dis
 import functools
-import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
+
+from fsdp_lowbit_state.further import bytecode
 
 # The optimizers of these packages keep nothing in attributes that a resume would need.
 _KNOWN_PACKAGES = {
@@ -77,58 +76,12 @@ def is_local(kind: type, owners: tuple[type, ...]) -> bool:
     return is_own and "<locals>" in kind.__qualname__ and not hasattr(kind, "__del__")
 
 
-class _Uses(NamedTuple):
-    """The names of attributes in the methods of some classes."""
-
-    mentioned: set[str]  # anywhere but in the constructor
-    assigned: set[str]  # anywhere but in the constructor
-    saved: set[str]  # mentioned in `state_dict` or `load_state_dict`
-
-
-@functools.cache
-def _uses(owners: tuple[type, ...]) -> _Uses:
-    uses = _Uses(set(), set(), set())
-    for name, member in (item for owner in owners for item in vars(owner).items()):
-        function = inspect.unwrap(getattr(member, "fset", None) or member)
-        if not inspect.isfunction(function) or name == "__setstate__":
-            continue
-        # The functions within a constructor are hooks, which run later.
-        own = list(_with_inner_functions(function.__code__))[name == "__init__" :]
-        for code in _with_helpers(own, function.__globals__):
-            stores = (x for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")
-            uses.assigned.update(instruction.argval for instruction in stores)
-            uses.mentioned.update(code.co_names)
-            if "setattr" in code.co_names:
-                texts = [x for x in code.co_consts if isinstance(x, str)]
-                uses.assigned.update(texts)
-                uses.mentioned.update(texts)
-            uses.saved.update(code.co_names if name.endswith("state_dict") else ())
-    return uses
-
-
-def _with_helpers(codes: list[CodeType], namespace: dict[str, Any]) -> list[CodeType]:
-    """Add the functions of the same module that the code calls. They may get the optimizer."""
-    found = list(codes)
-    for code in found:
-        for helper in map(namespace.get, code.co_names):
-            if inspect.isfunction(helper) and helper.__globals__ is namespace:
-                found += [x for x in _with_inner_functions(helper.__code__) if x not in found]
-    return found
-
-
-def _with_inner_functions(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner_functions(constant)
-
-
 def state_attributes(holder: Any, owners: tuple[type, ...]) -> dict[str, Any]:
     """The attributes that the methods of ``owners`` may change, unlike a constructor's options.
 
     An attribute is state if a method assigns or saves it, or uses it and could change it in place.
     """
-    uses = _uses(owners)
+    uses = bytecode.attributes(owners)
     return {
         name: value
         for name, value in vars(holder).items()
@@ -150,17 +103,17 @@ def _is_model(value: Any) -> bool:
 
 def is_assigned(name: str, owners: tuple[type, ...]) -> bool:
     """Whether any method of ``owners`` but the constructor assigns an attribute of this name."""
-    return name in _uses(owners).assigned
+    return name in bytecode.attributes(owners).assigned
 
 
 def is_used(name: str, owners: tuple[type, ...]) -> bool:
     """Whether any method of ``owners`` but the constructor uses an attribute of this name."""
-    return name in _uses(owners).mentioned
+    return name in bytecode.attributes(owners).mentioned
 
 
 def changes_attributes(owners: tuple[type, ...]) -> bool:
     """Whether the methods of ``owners`` assign any attribute after the constructor."""
-    return bool(_uses(owners).assigned)
+    return bool(bytecode.attributes(owners).assigned)
 
 
 def _can_change_in_place(value: Any) -> bool:

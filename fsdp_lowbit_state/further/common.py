@@ -7,7 +7,16 @@ import numpy
 import torch
 from torch import Tensor
 
-from fsdp_lowbit_state.further import bundles, classes, counters, decoding, encoding, fields, places
+from fsdp_lowbit_state.further import (
+    bundles,
+    bytecode,
+    classes,
+    counters,
+    decoding,
+    encoding,
+    fields,
+    places,
+)
 from fsdp_lowbit_state.further.bundles import Bundle
 from fsdp_lowbit_state.further.encoding import Scope
 from fsdp_lowbit_state.schema import param_groups
@@ -148,7 +157,7 @@ def _set_in_groups(scope: Scope, key: str, values: Sequence[Any]) -> None:
     """Replace the saved groups' values, which the groups have by now, with this rank's own."""
     if len(values) != len(scope.groups):
         return
-    is_used = key in counters.keys_in_code(scope.owners).used
+    is_used = key in bytecode.keys(scope.owners).used
     for group, value in zip(scope.groups, values, strict=True):
         if value is not None and (key in group or is_used):  # another optimizer may have saved it
             group[key] = value

@@ -7,12 +7,12 @@ import torch
 
 from fsdp_lowbit_state.adapters.base import Adapter
 from fsdp_lowbit_state.errors import InvalidStateError
-from fsdp_lowbit_state.further import counters, holders
+from fsdp_lowbit_state.further import bytecode, counters, holders
 from fsdp_lowbit_state.optimizer import restoring
 from fsdp_lowbit_state.packed.format import datafile, manifest, reader, records, values
 from fsdp_lowbit_state.packed.format.manifest import MODEL, full_name
 from fsdp_lowbit_state.packed.format.reader import Checkpoint, Selection
-from fsdp_lowbit_state.packed.live import further, gained_keys, naming, optimizers, ordering, shards
+from fsdp_lowbit_state.packed.live import further, naming, optimizers, ordering, shards
 from fsdp_lowbit_state.packed.live.arguments import Arguments
 from fsdp_lowbit_state.packed.live.changes import Changes, Key, Options
 from fsdp_lowbit_state.packed.live.quantized import checks
@@ -224,7 +224,7 @@ class LoadPlan:
             return [], None
         with rules.naming_parameter(first.name, first.shape):
             for group in (x for x in groups if x.algorithm not in self._sharing[adapter]):
-                if not group.matches(adapter.algorithm, slot.group, gained_keys.of(adapter)):
+                if not group.matches(adapter.algorithm, slot.group, _gained_keys(adapter)):
                     raise ValueError(
                         f"the saved state is of another algorithm, {group.algorithm!r}. Build the "
                         "optimizer that saved it, or pass no optimizer to load only the weights."
@@ -276,7 +276,7 @@ class LoadPlan:
                 continue
             place = (adapters.index(adapter), position)
             for group in (group for group in unused if (group.optimizer, group.position) == place):
-                gained = gained_keys.of(adapter)
+                gained = _gained_keys(adapter)
                 if not own and group.matches(adapter.algorithm, live[adapter, position], gained):
                     own.append(group.settings)
 
@@ -335,3 +335,10 @@ def _names_sharing_state(adapter: Adapter, optimizers: Sequence[Any]) -> set[str
     members = (x for optimizer in optimizers for x in holders.members(optimizer))
     others = (x for x in members if x is not adapter.optimizer)
     return {type(x).__name__ for x in others if holders.state_owner(x) is adapter.optimizer}
+
+
+def _gained_keys(adapter: Adapter) -> frozenset[str]:
+    """The keys that an optimizer without an adapter may add to its groups while it trains."""
+    return frozenset(
+        () if adapter.is_portable else bytecode.keys(adapter.further.scope.owners).used
+    )
