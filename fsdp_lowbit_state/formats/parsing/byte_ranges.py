@@ -40,6 +40,19 @@ class ByteRange:
     def part(self, start: int, size: int, crc: int = 0) -> "ByteRange":
         return ByteRange(self.path, self.fetch, self.offset + start, size, crc)
 
+    def fetched_at_once(self) -> "ByteRange":
+        """The same range. If it is small, reads that follow each other open the file just once."""
+        if self.size >= _MIN_MAPPED_BYTES:
+            return self
+
+        def fetch(offset: int, size: int) -> memoryview:
+            start = offset - self.offset
+            if start + size > self.size:
+                return self.fetch(offset, size)
+            return memoryview(bytearray(_recently_read(self)[start : start + size]))
+
+        return dataclasses.replace(self, fetch=fetch)
+
     def read(self, start: int, size: int, verified: bool = True) -> memoryview:
         """Return up to ``size`` bytes. To verify them, the first call reads the whole range."""
         data = self.fetch(self.offset + start, max(min(size, self.size - start), 0))
@@ -64,6 +77,11 @@ class ByteRange:
             return zlib.crc32(just_read)
         slices = (self.read(at, SLICE_BYTES, False) for at in range(0, self.size, SLICE_BYTES))
         return functools.reduce(lambda crc, data: zlib.crc32(data, crc), slices, 0)
+
+
+@functools.lru_cache(maxsize=16)
+def _recently_read(data: ByteRange) -> memoryview:
+    return data.fetch(data.offset, data.size)
 
 
 def _read_file(path: Path, start: int, size: int) -> memoryview:

@@ -107,7 +107,7 @@ class _Chunk:
 
     @functools.cached_property
     def _piece(self) -> Piece:
-        tensor = torch_archive.load(self._item)
+        tensor = torch_archive.load(self._item.fetched_at_once())
         if not isinstance(tensor, SavedTensor) or tensor.numel != math.prod(self._shape):
             raise CheckpointError(
                 f"{str(self._item.path)!r} should have a tensor of shape {list(self._shape)} at "
