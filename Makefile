@@ -27,7 +27,7 @@ test: $(READY)
 	$(BIN)/python $(PYTEST) -m "not slow and not system" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/python $(PYTEST) -m "slow and not system" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "slow and not exhaustive and not system" $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)

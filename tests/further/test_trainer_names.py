@@ -38,7 +38,7 @@ LAYOUTS = {
     "": EVERYWHERE,
 }
 CELLS = [
-    (name, layout)
+    pytest.param(name, layout, marks=() if layout == "single" else pytest.mark.exhaustive)
     for name in NAMES
     if name not in CANNOT_RUN
     for layout in next(layouts for fragment, layouts in LAYOUTS.items() if fragment in name)
