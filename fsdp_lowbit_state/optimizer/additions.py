@@ -136,7 +136,7 @@ def keeps_structure(optimizer: Any) -> bool:
     """Whether the optimizer's own method calls torch's, and at most adds keys to the result."""
     if "_keeps_structure" not in vars(optimizer):
         with _viewed(optimizer) as (state_dict, _):
-            is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
+            is_usual = state_dicts.is_state_dict(state_dict)
             optimizer._keeps_structure = is_usual and HELD not in state_dict
     return optimizer._keeps_structure
 
@@ -157,7 +157,7 @@ def _find(node: Any, path: Path, views: Sequence[_View], live: set[int]) -> tupl
     """Return the additions within ``node``, and whether it has any of the live state."""
     if id(node) in live or (type(node) is dict and not node):  # or an entry without any state
         return [], True
-    if isinstance(node, Mapping) and state_dicts.is_state_dict(node):
+    if state_dicts.is_state_dict(node):
         sizes = [len(group["params"]) for group in node["param_groups"]]
         if alike := [view.keys for view in views if view.keys and view.sizes == sizes]:
             return [

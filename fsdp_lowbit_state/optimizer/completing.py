@@ -107,13 +107,13 @@ def _must_hide_entries(holder: Any, state_dict: Any) -> bool:
     if not holders.held_by(holder) or holders.is_zero(holder) or additions.is_viewed(holder):
         return False
     owner = holders.state_owner(holder)
-    is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
+    is_usual = state_dicts.is_state_dict(state_dict)
     is_changed = _has_bundles(state_dict) or (is_usual and attach.is_portable(owner))
     return is_changed and attach.has_own_methods(holder) and additions.is_on_top(holder, owner)
 
 
 def _has_bundles(state_dict: Any) -> bool:
-    is_usual = isinstance(state_dict, Mapping) and state_dicts.is_state_dict(state_dict)
+    is_usual = state_dicts.is_state_dict(state_dict)
     entries = (
         (x for x in state_dict["state"].values() if isinstance(x, Mapping)) if is_usual else ()
     )

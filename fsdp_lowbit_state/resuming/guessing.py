@@ -39,9 +39,14 @@ def _fields(parameter: Parameter) -> _Fields:
     return {name: moment.shape for name, moment in parameter.moments.items()}
 
 
+def _are_uniform(entries: Sequence[_Fields]) -> bool:
+    """Whether all the fields of each parameter have one shape."""
+    return all(len(set(entry.values())) == 1 for entry in entries)
+
+
 def _candidates(entries: Sequence[_Fields], can_confirm: bool) -> Iterator[list[Shape]]:
     """Each way to read a shape for every parameter off its state."""
-    if all(len(set(entry.values())) == 1 for entry in entries):
+    if _are_uniform(entries):
         yield [next(iter(entry.values())) for entry in entries]
     elif can_confirm:
         for name in entries[0]:
@@ -54,6 +59,5 @@ def _seem_flat_shards(entries: Sequence[_Fields]) -> bool:
     shapes = {shape for entry in entries for shape in entry.values()}
     if any(len(shape) != 1 for shape in shapes) or shapes == {(1,)}:
         return False
-    is_uniform = all(len(set(entry.values())) == 1 for entry in entries)
     has_moments = any(entry.keys() & algorithms.MOMENTS for entry in entries)
-    return is_uniform and (len(entries) > 1 or has_moments)
+    return _are_uniform(entries) and (len(entries) > 1 or has_moments)

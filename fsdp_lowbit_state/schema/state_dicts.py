@@ -11,7 +11,9 @@ from fsdp_lowbit_state.schema import algorithms, flashoptim, native, param_group
 HELD = "held_optimizers"
 
 
-def is_state_dict(value: Mapping[str, Any]) -> bool:
+def is_state_dict(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
     groups = value.get("param_groups")
     return (
         isinstance(value.get("state"), Mapping)
